@@ -1,0 +1,1 @@
+"""The optimisers: the paper's controller, and `stabilize`."""

@@ -1,0 +1,111 @@
+"""Controlled gradient descent: Algorithm 1 of the paper, as optax transformations."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cgd_jax.gains import Gain, apply_gain, check_finite, is_function, offset_from, per_leaf
+from cgd_jax.run import PyTree, real_params
+
+
+class ControlState(NamedTuple):
+    """The step at which gain schedules are read.
+
+    It is None for constant gains, since a sweep cannot stop a run early if it carries a counter.
+    It is not named `count`, which would make `optax.tree.get(state, "count")` ambiguous.
+    """
+
+    gain_step: jax.Array | None
+
+
+def add_control(k1: Gain, k2: Gain, *, setpoint: PyTree = None, mask: Any = None) -> optax.GradientTransformation:
+    """Replace the gradient g by g − K₁e² − K₂e, where e = params − setpoint and e² is element-wise.
+
+    This moves the optimiser's fixed points to where ∇L = K₁e² + K₂e. Put it first in a chain: after
+    the learning rate, the term would have the wrong sign and scale. The arguments are those of `cgd`.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, cgd_jax
+        >>> tx = optax.chain(cgd_jax.add_control(0.1, 0.2), optax.sgd(0.1, momentum=0.9))
+        >>> params = jnp.array(2.0)
+        >>> update, _ = tx.update(jnp.array(4.0), tx.init(params), params)
+        >>> print(f"{update:.2f}")
+        -0.32
+    """
+    check_finite("k1", k1)
+    check_finite("k2", k2)
+    if setpoint is not None:
+        check_finite("setpoint", setpoint)
+
+    def init(params: PyTree) -> ControlState:
+        scheduled = is_function(k1, params) or is_function(k2, params)
+        return ControlState(jnp.zeros((), jnp.int32) if scheduled else None)
+
+    def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, ControlState]:
+        if params is None:
+            raise ValueError("The controller needs the parameters: call update(grads, state, params).")
+        # equinox marks the leaves that it does not train with a gradient of None.
+        params = jax.tree.map(lambda g, x: None if g is None else x, updates, params, is_leaf=lambda g: g is None)
+        if not jax.tree.leaves(params):  # an empty group of optax.partition
+            return updates, state
+        gain1, gain2 = (k(state.gain_step) if is_function(k, params) else k for k in (k1, k2))
+        offset = _masked(offset_from(setpoint, real_params(params)), mask, params)
+        quadratic = apply_gain("k1", gain1, offset, squared=True)
+        control = _masked(jax.tree.map(jnp.add, quadratic, apply_gain("k2", gain2, offset)), mask, params)
+        updates = jax.tree.map(lambda g, u: (g - u).astype(jnp.result_type(g)), updates, control)
+        return updates, ControlState(None if state.gain_step is None else optax.safe_increment(state.gain_step))
+
+    return optax.GradientTransformation(init, update)  # pyrefly: ignore[bad-argument-type]
+
+
+def cgd(
+    learning_rate: optax.ScalarOrSchedule, k1: Gain, k2: Gain, *, setpoint: PyTree = None, mask: Any = None
+) -> optax.GradientTransformationExtraArgs:
+    """Controlled gradient descent. Its fixed points solve ∇L = K₁e² + K₂e, not ∇L = 0.
+
+    So it finds a minimiser only if that is the setpoint, which by default is the origin. The step is
+
+        θ ← θ − η(∇L − K₁e² − K₂e),   e = θ − setpoint,   e² element-wise.
+
+    K₂ is subtracted from the Hessian here, whereas the paper's controlled ODE (`flow_stability`) adds
+    it. They are different systems, and the theorem about the ODE does not cover this step: ask
+    `step_stability`. To train at a large rate without moving the minimiser, use `stabilize`.
+
+    Args:
+        learning_rate: η, a number or a schedule.
+        k1: K₁. A number of either sign, a schedule, a pytree like the parameters (element-wise), or a
+            `MatrixGain`.
+        k2: K₂, in the same forms.
+        setpoint: A number or a pytree like the parameters.
+        mask: A pytree of booleans, or a function of the parameters that returns one. Where it is False,
+            the step is plain gradient descent. Under `optax.inject_hyperparams`, name a mask function
+            or an equinox-shaped tree in `static_args`, or optax will call it as a schedule.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, cgd_jax
+        >>> tx = optax.chain(cgd_jax.cgd(0.1, k1=0.1, k2=0.2))
+        >>> params = jnp.array(2.0)
+        >>> update, _ = tx.update(jnp.array(4.0), tx.init(params), params)
+        >>> print(f"{update:.2f}")
+        -0.32
+
+    Source: Algorithm 1 of "Stabilizing Gradient Descent via Second-Order Control-Theoretic Dynamics".
+    """
+    check_finite("learning_rate", learning_rate)
+    if not callable(learning_rate) and jnp.ndim(learning_rate) != 0:
+        raise ValueError(f"learning_rate must be a number or a schedule, got shape {jnp.shape(learning_rate)}.")
+    return optax.chain(
+        add_control(k1, k2, setpoint=setpoint, mask=mask),
+        optax.scale_by_learning_rate(learning_rate),
+        # A float32 array for a rate would otherwise promote a bfloat16 update.
+        optax.stateless_with_tree_map(lambda update, x: update.astype(jnp.result_type(x))),
+    )
+
+
+def _masked(tree: PyTree, mask: Any, params: PyTree) -> PyTree:
+    if mask is None:
+        return tree
+    keep = per_leaf("mask", mask(params) if is_function(mask, params) else mask, params)
+    return jax.tree.map(lambda on, x: jnp.where(on, x, 0), keep, tree)

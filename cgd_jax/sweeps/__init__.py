@@ -1,0 +1,1 @@
+"""Trajectories, grids of runs, their outcomes, and results on disk."""

@@ -1,0 +1,16 @@
+import jax
+import numpy as np
+import pytest
+
+
+@pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])
+def dtype(request):
+    """Run the test once in each precision, with that precision as JAX's default."""
+    with jax.enable_x64(request.param is np.float64):
+        yield request.param
+
+
+@pytest.fixture
+def float64():
+    with jax.enable_x64(True):
+        yield
