@@ -1,0 +1,92 @@
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import xarray as xr
+from matplotlib.colors import to_hex
+
+from cgd_jax import plots
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+def labels(values, meanings="converged periodic diverged", **coords):
+    attrs = {"flag_values": np.arange(len(meanings.split()), dtype=np.int8), "flag_meanings": meanings}
+    return xr.DataArray(np.asarray(values, np.int8), coords, list(coords), "outcome", attrs)
+
+
+def color_at(ax, x, y):
+    ax.figure.canvas.draw()
+    pixels = np.asarray(ax.figure.canvas.buffer_rgba())
+    column, row = ax.transData.transform((x, y))
+    return to_hex(pixels[int(len(pixels) - row), int(column), :3] / 255).upper()
+
+
+def texts(artists):
+    return [artist.get_text() for artist in artists]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_cell_is_drawn_at_its_coordinates_on_the_scale_that_suits_them(order):
+    eta, alpha = np.linspace(0.1, 2, 20)[::order], np.geomspace(1e-8, 1, 9)
+    ax = plots.label_map(labels(2 * ((eta[:, None] > 1.05) & (alpha > 2e-4)), eta=eta, alpha=alpha))
+    assert (ax.get_xlabel(), ax.get_xscale(), ax.get_ylabel(), ax.get_yscale()) == ("eta", "linear", "alpha", "log")
+    assert color_at(ax, 1.07, 4e-4) == plots.LABEL_COLORS["diverged"]
+    assert color_at(ax, 1.03, 4e-4) == color_at(ax, 1.07, 2.5e-4) == plots.LABEL_COLORS["converged"]
+    assert texts(ax.get_legend().get_texts()) == ["converged", "diverged"]
+
+
+def test_a_label_keeps_its_colour_whatever_its_number():
+    first = plots.label_map(labels([2, 2], eta=[1, 2]))
+    second = plots.label_map(labels([0, 1], "diverged gf", eta=[1, 2]))
+    assert color_at(first, 0, 0.5) == color_at(second, 0, 0.5) == plots.LABEL_COLORS["diverged"]
+
+
+def test_values_that_fit_no_scale_are_listed():
+    gains = [0, *np.geomspace(1e-8, 1, 9)]
+    ax = plots.label_map(labels(np.zeros((10, 2)), k=gains, nesterov=[False, True]))
+    assert texts(ax.get_xticklabels())[:3] == ["0", "1e-08", "1e-07"]
+    assert texts(ax.get_yticklabels()) == ["False", "True"]
+
+
+def test_dollar_signs_in_names_are_not_read_as_mathematics():
+    array = labels([[0, 1]], **{r"$\cost$": [1.0], "name": [r"$\bad{$", "_b"]})
+    for ax in plots.label_map(array), plots.curves(array, x=r"$\cost$"):
+        ax.figure.canvas.draw()  # Unescaped, these are syntax errors.
+    assert texts(ax.get_legend().get_texts()) == [r"\$\bad{\$", "_b"]
+
+
+def test_one_legend_lists_the_labels_of_every_panel():
+    figure, axes = plots.subplots(1, 2)
+    plots.label_legend([labels([2], eta=[1]), labels([0], eta=[1])], axes[0])
+    assert texts(figure.legends[0].get_texts()) == ["converged", "diverged"]
+
+
+def test_a_logarithmic_value_map_tells_zero_from_not_finite():
+    ax = plots.value_map(xr.DataArray([0, 1e-3, 1, np.inf, np.nan], {"eta": range(5)}, name="loss"), log=True)
+    zero, least, greatest, infinite, missing = (color_at(ax, x, 0.5) for x in range(5))
+    assert zero == least != greatest
+    assert infinite == missing == plots.LABEL_COLORS["undecided"] != zero
+    assert ax.figure.axes[1].get_ylabel() == "loss"
+
+
+def test_plots_draw_on_the_axes_given_and_change_no_setting():
+    before = dict(plt.rcParams)
+    _, ax = plots.subplots()
+    loss = xr.DataArray([[4.0, 2, 1], [1, 1, 1]], {"k": [0.1, 0.2], "step": [0, 1, 2]}, name="loss")
+    assert plots.curves(loss, ax) is ax
+    assert ax.lines[0].get_ydata().tolist() == [4, 2, 1]
+    assert ax.get_yscale() == "log"
+    assert dict(plt.rcParams) == before
+
+
+def test_what_cannot_be_mapped_is_refused_with_the_cause():
+    with pytest.raises(ValueError, match=r"one or two axes.*seed"):
+        plots.label_map(labels(np.zeros((2, 2, 2)), eta=[1, 2], k=[1, 2], seed=[1, 2]))
+    with pytest.raises(ValueError, match="holds no labels"):
+        plots.label_map(xr.DataArray([1.0], name="loss"))
+    with pytest.raises(ValueError, match="negative"):
+        plots.value_map(xr.DataArray([-1.0, 1.0]), log=True)
