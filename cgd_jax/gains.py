@@ -41,7 +41,7 @@ def check_finite(name: str, tree: PyTree) -> None:
     for leaf in jax.tree.leaves(tree, is_leaf=lambda node: node is None and node is tree):
         if isinstance(leaf, jax.core.Tracer) or callable(leaf):
             continue
-        if leaf is None or isinstance(leaf, str) or np.iscomplexobj(leaf):
+        if np.asarray(leaf).dtype.kind in "OSUc":
             raise TypeError(f"{name} must be made of real numbers, got {leaf!r}.")
         if not np.isfinite(leaf).all():
             raise ValueError(f"{name} must be finite, got {leaf}.")
@@ -49,6 +49,8 @@ def check_finite(name: str, tree: PyTree) -> None:
 
 def per_leaf(name: str, value: PyTree, params: PyTree) -> PyTree:
     """Spread a number, or a tree that is a prefix of `params`, so that each leaf has an entry."""
+    if any(isinstance(node, MatrixGain) for node in jax.tree.leaves(value, lambda node: isinstance(node, MatrixGain))):
+        raise TypeError(f"{name} has a MatrixGain inside it. Only a whole gain, over all parameters, can be one.")
     try:
         spread = jax.tree.broadcast(value, params)
     except ValueError as error:
@@ -57,6 +59,11 @@ def per_leaf(name: str, value: PyTree, params: PyTree) -> PyTree:
             f"{jax.tree.structure(value)}, and theirs is {jax.tree.structure(params)}."
         ) from error
     for (path, leaf), entry in zip(jax.tree.leaves_with_path(params), jax.tree.leaves(spread), strict=True):
+        if callable(entry):
+            raise TypeError(
+                f"{name} holds a function for params{jax.tree_util.keystr(path)}. Only a whole gain can be a "
+                "schedule, which may return a pytree."
+            )
         shape, wanted = jnp.shape(entry), jnp.shape(leaf)
         if len(shape) > len(wanted) or any(a not in (1, b) for a, b in zip(shape[::-1], wanted[::-1], strict=False)):
             hint = " Wrap a matrix gain in MatrixGain." if len(shape) == 2 and name in ("k1", "k2") else ""

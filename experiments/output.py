@@ -1,6 +1,7 @@
 """Where an experiment's figure and data go."""
 
 import json
+import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,9 @@ from matplotlib.figure import Figure
 
 from cgd_jax import load_result, plots, save_result
 from cgd_jax.sweeps.storage import to_json
+
+# absl would otherwise show JAX's note on each accelerator that is absent.
+logging.getLogger("jax").setLevel(logging.WARNING)
 
 OUT_DIR = flags.DEFINE_string("out_dir", "results", "The folder for figures and data.")
 OVERWRITE = flags.DEFINE_bool("overwrite", False, "Replace a result that was made with other flags.")

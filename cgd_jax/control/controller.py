@@ -46,8 +46,7 @@ def add_control(k1: Gain, k2: Gain, *, setpoint: PyTree = None, mask: Any = None
     def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, ControlState]:
         if params is None:
             raise ValueError("The controller needs the parameters: call update(grads, state, params).")
-        # equinox marks the leaves that it does not train with a gradient of None.
-        params = jax.tree.map(lambda g, x: None if g is None else x, updates, params, is_leaf=lambda g: g is None)
+        params = _trained(params, updates)
         if not jax.tree.leaves(params):  # an empty group of optax.partition
             return updates, state
         gain1, gain2 = (k(state.gain_step) if is_function(k, params) else k for k in (k1, k2))
@@ -94,18 +93,29 @@ def cgd(
     Source: Algorithm 1 of "Stabilizing Gradient Descent via Second-Order Control-Theoretic Dynamics".
     """
     check_finite("learning_rate", learning_rate)
-    if not callable(learning_rate) and jnp.ndim(learning_rate) != 0:
-        raise ValueError(f"learning_rate must be a number or a schedule, got shape {jnp.shape(learning_rate)}.")
+    if not (callable(learning_rate) or jnp.isscalar(learning_rate)):
+        raise ValueError(f"learning_rate must be a number or a schedule, got {learning_rate!r}.")
     return optax.chain(
         add_control(k1, k2, setpoint=setpoint, mask=mask),
         optax.scale_by_learning_rate(learning_rate),
         # A float32 array for a rate would otherwise promote a bfloat16 update.
-        optax.stateless_with_tree_map(lambda update, x: update.astype(jnp.result_type(x))),
+        optax.stateless(_cast_like),
     )
+
+
+def _trained(params: PyTree, updates: PyTree) -> PyTree:
+    """`params` with None wherever the update is None, which is how equinox marks what it does not train."""
+    return jax.tree.map(lambda g, x: None if g is None else x, updates, params, is_leaf=lambda g: g is None)
+
+
+def _cast_like(updates: PyTree, params: PyTree) -> PyTree:
+    return jax.tree.map(lambda update, x: update.astype(jnp.result_type(x)), updates, _trained(params, updates))
 
 
 def _masked(tree: PyTree, mask: Any, params: PyTree) -> PyTree:
     if mask is None:
         return tree
     keep = per_leaf("mask", mask(params) if is_function(mask, params) else mask, params)
+    if any(jnp.issubdtype(jnp.result_type(on), jnp.inexact) for on in jax.tree.leaves(keep)):
+        raise TypeError("mask must be made of booleans. To weight the parameters, give a pytree of gains.")
     return jax.tree.map(lambda on, x: jnp.where(on, x, 0), keep, tree)
