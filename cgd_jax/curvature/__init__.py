@@ -1,0 +1,1 @@
+"""Hessians, their products and extreme eigenpairs, and the sharpness monitor."""

@@ -1,0 +1,44 @@
+"""Hessian-vector products on flat vectors, in full precision."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from cgd_jax.curvature.tracing import full_precision
+from cgd_jax.run import LossFn, PyTree, real_params
+
+Product = Callable[[jax.Array], jax.Array]
+
+
+def working_params(params: PyTree) -> PyTree:
+    """`params`, checked, with half precision widened to float32: three digits make no eigenvalue."""
+    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype.itemsize < 4 else x, real_params(params))
+
+
+def count_params(params: PyTree) -> int:
+    """The length of the flattened parameters."""
+    return sum(leaf.size for leaf in jax.tree.leaves(params))
+
+
+def hessian_product(loss_fn: LossFn, params: PyTree) -> Product:
+    """v ↦ Hv, in the order of `ravel_pytree(params)`. It is NaN where the loss or its gradient is undefined.
+
+    The forward and backward passes at `params` are done once, here, and shared by all products.
+    """
+    _, unravel = ravel_pytree(params)
+    with full_precision():
+        grad, linear, loss = jax.linearize(lambda x: jax.value_and_grad(loss_fn)(x)[::-1], params, has_aux=True)
+    defined = ~jnp.isnan(loss) & jnp.isfinite(ravel_pytree(grad)[0]).all()
+
+    def product(vector: jax.Array) -> jax.Array:
+        return jnp.where(defined, ravel_pytree(linear(unravel(vector)))[0], jnp.nan)
+
+    return product
+
+
+def safe_norm(vectors: jax.Array) -> jax.Array:
+    """The norm along the last axis, also where the squares would underflow or overflow."""
+    largest = jnp.max(jnp.abs(vectors), axis=-1)
+    return largest * jnp.linalg.norm(vectors / jnp.where(largest > 0, largest, 1)[..., None], axis=-1)
