@@ -1,0 +1,178 @@
+"""Run a program in every cell of a grid, on all devices and hosts."""
+
+import dataclasses
+import functools
+import itertools
+import math
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+from tqdm import tqdm
+
+from cgd_jax.run import PyTree
+from cgd_jax.sweeps.blocks import Block, BlockProgram
+from cgd_jax.sweeps.checkpoint import Checkpoint
+from cgd_jax.sweeps.hosts import gather_rows
+from cgd_jax.sweeps.layout import Layout, check_fits, choose_layout, sweep_devices, tree_bytes, workers
+from cgd_jax.sweeps.program import Program
+from cgd_jax.sweeps.tiles import TileProgram
+from cgd_jax.sweeps.tracing import array_digest
+
+# The simplifier would undo `lanes.evaluate`'s stores, and the rest of LLVM's passes gain nothing here.
+_CPU_SCALAR_OPTIONS = {"xla_disable_hlo_passes": "algsimp", "xla_backend_optimization_level": 1}
+
+
+def run_grid(
+    program: Program,
+    data: PyTree,
+    axes: Mapping[str, np.ndarray],
+    round_ends: Sequence[int],
+    *,
+    checkpoint: str | os.PathLike[str] | None = None,
+    tile_size: int | None = None,
+    progress: bool | None = None,
+) -> dict[str, np.ndarray]:
+    """Each output of `program`, with the grid's axes first. The cells are reviewed at the steps `round_ends`."""
+    job = GridJob.prepare(program, data, axes, round_ends, tile_size)
+    with progress_bar(job.cells, "runs", progress) as bar:
+        return job.run(bar, None if checkpoint is None else Checkpoint(checkpoint, job.identity()))
+
+
+def progress_bar(total: int, unit: str, progress: bool | None) -> tqdm:
+    """A bar that appears once the work has taken two seconds, on the first host."""
+    hidden = progress is False or jax.process_index() > 0
+    layout = "{l_bar}{bar}| " + f"{total:,} {unit}" + " [{elapsed}<{remaining}]"
+    return tqdm(total=total, bar_format=layout, delay=0 if progress else 2, disable=hidden, leave=bool(progress))
+
+
+@dataclasses.dataclass(frozen=True)
+class GridJob:
+    """A grid that has been traced and checked, and is ready to run."""
+
+    tiles: TileProgram
+    data: PyTree
+    axes: OrderedDict[str, np.ndarray]
+    round_ends: Sequence[int]
+    cells: int
+    layout: Layout
+
+    @classmethod
+    def prepare(
+        cls, program: Program, data: PyTree, axes: Mapping[str, np.ndarray], ends: Sequence[int], tile_size: int | None
+    ) -> "GridJob":
+        if tile_size is not None and tile_size < 1:
+            raise ValueError(f"tile_size must be at least 1, got {tile_size}.")
+        devices = sweep_devices()
+        axes = OrderedDict((name, np.asarray(axis, jax.typeof(axis).dtype)) for name, axis in axes.items())
+        values = {name: axis[0] for name, axis in axes.items()}
+        tiles = _tile_program(program, _signature((data, values)), devices[0].platform, jax.enable_x64.value)
+        cells = math.prod(map(len, axes.values()))
+        check_fits(cells, tree_bytes(tiles.output_shapes))
+        return cls(tiles, data, axes, ends, cells, choose_layout(tiles, cells, devices, tile_size))
+
+    def identity(self) -> dict[str, Any]:
+        """All that decides the result, under the names by which a user knows it."""
+        return {
+            "grid": [[name, array_digest(axis)] for name, axis in self.axes.items()],
+            "number of steps": array_digest(np.array(self.round_ends)),
+            "loss, optimiser, observers, precision or JAX version": self.tiles.digest,
+            "data or starting point": [array_digest(leaf) for leaf in jax.tree.leaves(self.data)],
+        }
+
+    def run(self, bar: tqdm, checkpoint: Checkpoint | None = None, part: int = 0) -> dict[str, np.ndarray]:
+        """Run every cell. `part` tells the jobs that share a checkpoint apart."""
+        layout = self.layout if checkpoint is None else checkpoint.layout(part, self.layout)
+        outputs = _Run(self, layout, bar, checkpoint, part).all_blocks()
+        grid = tuple(map(len, self.axes.values()))
+        return {name: array.reshape(grid + array.shape[1:]) for name, array in outputs.items()}
+
+
+class _Run:
+    """One job's blocks on their way through this host's threads."""
+
+    def __init__(self, job: GridJob, layout: Layout, bar: tqdm, checkpoint: Checkpoint | None, part: int) -> None:
+        self.job, self.layout, self.bar, self.checkpoint, self.part = job, layout, bar, checkpoint, part
+        self.outputs = {
+            name: np.empty((job.cells, *output.shape), output.dtype) for name, output in job.tiles.output_shapes.items()
+        }
+        self.stopping, self.bar_lock = threading.Event(), threading.Lock()
+        self.x64 = jax.enable_x64.value  # thread-local, so each worker must set it again
+
+    def all_blocks(self) -> dict[str, np.ndarray]:
+        mine = range(jax.process_index(), self.layout.blocks, jax.process_count())
+        devices = workers(sweep_devices())[: len(mine)]
+        program = BlockProgram(self.job.tiles, self.layout.tile_size, self.layout.block_size)
+        inputs = (self.job.data, self.job.axes)
+        ready = {
+            device: (*_compile(program, _signature(inputs), device), jax.device_put(inputs, device))
+            for device in set(devices)
+        }
+        numbers = iter(mine)
+        with ThreadPoolExecutor(max(1, len(devices))) as threads:
+            try:
+                work = [threads.submit(self._work, numbers, device, *ready[device]) for device in devices]
+                for finished in wait(work, return_when=FIRST_EXCEPTION).done:
+                    finished.result()
+            finally:
+                self.stopping.set()
+        return gather_rows(self.outputs, self.layout.blocks)
+
+    def _work(self, numbers: Any, device: Any, fill: Any, advance: Any, inputs: PyTree) -> None:
+        with jax.enable_x64(self.x64), jax.default_device(device):
+            for number in itertools.takewhile(lambda _: not self.stopping.is_set(), numbers):
+                count = len(range(number, self.job.cells, self.layout.blocks))
+                block = fill(*inputs, np.array([number, self.layout.blocks, count], np.int32))
+                block = self._finish(advance, block, f"{self.part}-{number}", count)
+                for name, array in jax.device_get(block.outputs).items():
+                    self.outputs[name][number :: self.layout.blocks] = array[:count]
+
+    def _finish(self, advance: Any, block: Block, name: str, count: int) -> Block:
+        """Take a block through the rounds that its checkpoint has not seen."""
+        ends, checkpoint = self.job.round_ends, self.checkpoint
+        rounds, block = (0, block) if checkpoint is None else checkpoint.restore(name, block)
+        shown = 0.0
+        while True:
+            running = 0 if rounds == len(ends) else int(block.running)
+            step = ends[rounds - 1] if rounds else 0
+            done = count - running * (1 - step / max(1, ends[-1]))
+            with self.bar_lock:
+                self.bar.update(min((done - shown) * jax.process_count(), self.bar.total - self.bar.n))
+            shown, leaving = done, self.stopping.is_set() or not running
+            if checkpoint is not None:
+                checkpoint.save(name, rounds, block, finished=not running, urgent=leaving)
+            if leaving:
+                return block
+            block = advance(block, np.array([ends[rounds], ends[rounds] - step, ends[-1] - ends[rounds]], np.int32))
+            rounds += 1
+
+
+def _signature(tree: PyTree) -> tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]:
+    leaves, structure = jax.tree.flatten(tree)
+    return structure, tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jax.typeof, leaves))
+
+
+@functools.lru_cache(maxsize=64)
+def _tile_program(program: Program, signature: Any, platform: str, x64: bool) -> TileProgram:
+    data, values = jax.tree.unflatten(*signature)
+    return TileProgram(program, data, values, platform)
+
+
+@functools.lru_cache(maxsize=256)
+def _compile(program: BlockProgram, signature: Any, device: Any) -> tuple[Any, Any]:
+    """`fill` and `round` for one device. The first compiles while the second is traced."""
+    here = SingleDeviceSharding(device)
+    triple = jax.ShapeDtypeStruct((3,), np.int32)
+    options = _CPU_SCALAR_OPTIONS if device.platform == "cpu" and program.tiles.expanded else {}
+    fill = jax.jit(program.fill, in_shardings=here, out_shardings=here).lower(*jax.tree.unflatten(*signature), triple)
+    with ThreadPoolExecutor(1) as thread:
+        compiled_fill = thread.submit(fill.compile)
+        advance = jax.jit(program.round, in_shardings=here, out_shardings=here, donate_argnums=0)
+        compiled_advance = advance.lower(fill.out_info, triple).compile(options)
+    return compiled_fill.result(), compiled_advance

@@ -1,0 +1,197 @@
+"""How a run ended, judged from its state at the ends of rounds.
+
+A run counts as at rest once a round leaves its state where it was, to rounding. Only that, or
+divergence, ends it early: a small gradient does not, since it can grow again.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from cgd_jax.run import PyTree
+from cgd_jax.sweeps.labels import Label
+from cgd_jax.sweeps.program import Round
+
+_DIVERGENCE_FACTOR = 1e6
+_REST_ULPS = 8
+_ROUNDING_ULPS = 64
+# A value that decays to zero never repeats. It is at rest once it has fallen by this factor.
+_NEGLIGIBLE = 1e-15
+_VANISHED = 1e-11
+
+
+class Outcome(Label):
+    """How a run of a sweep ended.
+
+    - `converged`: the gradient has vanished, and is not growing again.
+    - `stalled`: the parameters have stopped where the gradient is not zero.
+    - `periodic`: the state repeats with a period of 2 or more.
+    - `diverged`: non-finite, or a million times larger than at the start.
+    - `undecided`: none of these within the steps given.
+    """
+
+    converged = 0
+    stalled = 1
+    periodic = 2
+    diverged = 3
+    undecided = 4
+
+
+class Probe(NamedTuple):
+    """A run at the end of a round."""
+
+    params: PyTree
+    opt_state: PyTree
+    loss: jax.Array
+    grad: PyTree
+    next_params: PyTree
+    nudged_grad: PyTree  # the gradient at `nudge(params)`
+
+
+class Scales(NamedTuple):
+    """Sizes against which a run's later states are measured. Each is a largest absolute entry."""
+
+    start_size: jax.Array
+    start_loss: jax.Array
+    start_slope: jax.Array
+    peak_slope: jax.Array
+    peak_travel: jax.Array
+    last_slope: jax.Array
+    last_move: jax.Array
+
+
+class Past(NamedTuple):
+    """What the earlier reviews saw."""
+
+    params: list[jax.Array]
+    opt_state: list[jax.Array]
+    extent: list[jax.Array]  # the largest size that each parameter has had
+    scales: jax.Array
+
+
+def no_past(params: PyTree, opt_state: PyTree) -> Past:
+    leaves = jax.tree.leaves(params)
+    scales = jnp.zeros(len(Scales._fields), jnp.result_type(*leaves, jnp.float32))
+    return Past(leaves, _repeating_state(opt_state), [jnp.abs(leaf) for leaf in leaves], scales)
+
+
+def last_span(steps: int) -> int:
+    """The length of the last round: short, and a multiple of as many periods as can be."""
+    return next((span for span in (120, 24, 12, 4) if 4 * span <= steps), min(steps, 2))
+
+
+def has_counter(opt_state: PyTree) -> bool:
+    """Can the optimiser tell the time? Then it may leave a state in which it seemed at rest."""
+    return any(not jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in jax.tree.leaves(opt_state))
+
+
+def nudge(params: PyTree) -> PyTree:
+    """Each parameter changed by a small share of itself. The shares are irregular, so that they do not cancel."""
+    leaves, structure = jax.tree.flatten(params)
+    share = _epsilon(leaves) ** 0.5
+
+    def nudged(number: int, leaf: jax.Array) -> jax.Array:
+        pattern = jnp.cos(2.4 * (jnp.arange(leaf.size, dtype=leaf.dtype) + 1.3 * number))
+        return leaf + share * pattern.reshape(leaf.shape) * leaf
+
+    return jax.tree.unflatten(structure, [nudged(number, leaf) for number, leaf in enumerate(leaves)])
+
+
+def judge(now: Probe, past: Past, ended: Round) -> tuple[jax.Array, jax.Array, Past]:
+    """The outcome if the run ended here, whether it would end in this same state anyway, and the new past."""
+    params, opt_state = jax.tree.leaves(now.params), _repeating_state(now.opt_state)
+    epsilon = _epsilon(params)
+    tolerance = epsilon**0.6
+    size, slope, loss = _largest(params), _largest(now.grad), jnp.abs(now.loss)
+    move, travel = _distance(now.next_params, params), _distance(params, past.params)
+    extent = [jnp.maximum(old, jnp.abs(leaf)) for old, leaf in zip(past.extent, params, strict=True)]
+    reach = _largest(extent)
+    before = Scales(*past.scales)
+    starts = [jnp.where(ended.step == 0, new, old) for new, old in zip((size, loss, slope), before, strict=False)]
+    scales = Scales(
+        *starts, jnp.maximum(before.peak_slope, slope), jnp.maximum(before.peak_travel, travel), slope, move
+    )
+
+    ulps = jnp.minimum(_REST_ULPS, ended.span // 4)
+    state_repeats = _all([_same(new, old, ulps) for new, old in zip(opt_state, past.opt_state, strict=True)])
+
+    def repeats(negligible: float) -> jax.Array:
+        leaves = [
+            _same(new, old, ulps) | ((jnp.abs(new) <= jnp.abs(old)) & (jnp.abs(new - old) <= negligible * largest))
+            for new, old, largest in zip(params, past.params, extent, strict=True)
+        ]
+        return _all(leaves) & (ended.span > 0)
+
+    at_rest = repeats(_NEGLIGIBLE)
+    still = move <= jnp.maximum(tolerance * size, _NEGLIGIBLE * reach)
+    # The gradient that moving every parameter by its own size would make. It does not depend on how
+    # steep the start was, and tells rounding from a real gradient.
+    stiffness = _distance(now.nudged_grad, now.grad) / epsilon**0.5
+    rounding = slope <= min(_ROUNDING_ULPS * epsilon, tolerance) * stiffness
+    near_zero = (slope <= tolerance * stiffness) & (slope * size <= tolerance * stiffness * scales.peak_travel)
+    vanished = rounding | near_zero | (slope <= _VANISHED * scales.peak_slope)
+    # Under momentum the gradient and the step pass through zero in turn. Real growth raises both.
+    growing = (slope > before.last_slope) & (move >= before.last_move) & ~rounding
+    settling = (vanished | (slope <= tolerance * scales.peak_slope)) & (travel <= epsilon**0.5 * reach) & ~growing
+
+    # All three must have grown: a minimiser can be far away, and a catapult can be steep.
+    unit = jnp.maximum(scales.start_size, 1)
+    escaped = (
+        (size > _DIVERGENCE_FACTOR * unit)
+        & (loss > _DIVERGENCE_FACTOR * scales.start_loss)
+        & (slope >= scales.start_slope)
+    )
+    finite = _all([jnp.isfinite(leaf) for leaf in jax.tree.leaves((params, now.grad, loss))])
+    verdicts = {
+        Outcome.diverged: escaped | ~finite,
+        Outcome.converged: jnp.where(at_rest, vanished, settling),
+        Outcome.stalled: at_rest & still,
+        Outcome.periodic: repeats(max(epsilon, _NEGLIGIBLE)) & state_repeats & (move > epsilon**0.5 * size) & ~settling,
+    }
+    outcome = jnp.int8(Outcome.undecided)
+    for label, holds in reversed(verdicts.items()):
+        outcome = jnp.where(holds, np.int8(label), outcome)
+    in_phase = still | (ended.remaining % jnp.maximum(ended.span, 1) == 0)
+    return (
+        outcome,
+        at_rest & state_repeats & in_phase,
+        Past(params, opt_state, extent, jnp.stack(scales).astype(past.scales.dtype)),
+    )
+
+
+def norm(tree: PyTree) -> jax.Array:
+    """The Euclidean norm, scaled so that its squares neither underflow nor overflow."""
+    largest = _largest(tree)
+    scale = jnp.where((largest > 0) & jnp.isfinite(largest), largest, 1)
+    return scale * jnp.sqrt(sum(jnp.sum(jnp.square(leaf / scale)) for leaf in jax.tree.leaves(tree)))
+
+
+def _repeating_state(opt_state: PyTree) -> list[jax.Array]:
+    """The state that must repeat for a run to be at rest. Momentum only echoes the parameters' own moves."""
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, optax.TraceState))
+    return [node for node in nodes if not isinstance(node, optax.TraceState) and not has_counter(node)]
+
+
+def _same(new: jax.Array, old: jax.Array, ulps: jax.Array) -> jax.Array:
+    return (new == old) | (jnp.abs(new - old) <= ulps.astype(new.dtype) * jnp.finfo(new.dtype).eps * jnp.abs(old))
+
+
+def _epsilon(leaves: list[jax.Array]) -> float:
+    return max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves)
+
+
+def _largest(tree: PyTree) -> jax.Array:
+    largest = functools.reduce(jnp.maximum, [jnp.max(jnp.abs(leaf)) for leaf in jax.tree.leaves(tree) if leaf.size])
+    return largest.astype(jnp.promote_types(largest.dtype, jnp.float32))
+
+
+def _distance(a: PyTree, b: PyTree) -> jax.Array:
+    return _largest([x - y for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)])
+
+
+def _all(arrays: list[jax.Array]) -> jax.Array:
+    return functools.reduce(jnp.logical_and, map(jnp.all, arrays), jnp.bool_(True))

@@ -1,0 +1,140 @@
+"""`sweep`: a grid of runs, and how each ended."""
+
+import functools
+import itertools
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from cgd_jax.run import Run
+from cgd_jax.sweeps.checkpoint import Checkpoint
+from cgd_jax.sweeps.engine import GridJob, progress_bar
+from cgd_jax.sweeps.grid import Axis, check_steps, read_axes, traced_values
+from cgd_jax.sweeps.layout import check_fits, tree_bytes
+from cgd_jax.sweeps.observers import Final, History, own_dims, read_observers, storable
+from cgd_jax.sweeps.outcomes import Outcome, last_span
+from cgd_jax.sweeps.program import round_ends
+from cgd_jax.sweeps.training import Training
+
+if TYPE_CHECKING:
+    import xarray as xr
+
+_OUTPUTS = ("outcome", "steps", "loss", "grad_norm")
+
+
+def sweep(
+    make_run: Callable[..., Run],
+    grid: Mapping[str, Any],
+    steps: int,
+    *,
+    observe: Mapping[str, Any] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    stop_early: bool | None = None,
+    tile_size: int | None = None,
+    progress: bool | None = None,
+) -> "xr.Dataset":
+    """Train one run at every point of a grid, on all devices, and say how each ended.
+
+    Args:
+        make_run: Takes one keyword for each axis, and returns a `Run`.
+        grid: The axes by name. Numbers are vmapped, so `make_run` sees them as traced scalars, and
+            integers stay integers. Strings, booleans and `Static` axes reach it as they are.
+        steps: The most steps that a run takes.
+        observe: Further outputs by name: a function of the `Run`, or one wrapped in `Max`, `Min`, `Mean`
+            or `History`.
+        checkpoint: A folder for the sweep's progress. The same call resumes from it.
+        stop_early: Whether a run ends once its state repeats. By default it does, unless it has
+            minibatches or a step counter, with which it could move again. Divergence always ends it.
+        tile_size: How many runs step together. The default comes from the device and the run's memory.
+        progress: Whether to show a progress bar. By default one appears after two seconds.
+
+    Returns:
+        A dataset over the grid's axes, with `outcome` (an `Outcome`), `steps` (where the run stopped),
+        the `loss` and `grad_norm` there, and what `observe` asks for.
+
+    Example:
+        >>> import optax, cgd_jax
+        >>> def make_run(eta):
+        ...     return cgd_jax.Run(lambda x: x**2, 1.0, optax.sgd(eta))
+        >>> result = cgd_jax.sweep(make_run, {"eta": [0.25, 1.0, 1.5]}, steps=200)
+        >>> [cgd_jax.Outcome(label).name for label in result.outcome.values]
+        ['converged', 'periodic', 'diverged']
+    """
+    steps, axes = check_steps(steps), read_axes(grid)
+    if clashes := [name for name in axes if name in _OUTPUTS]:
+        raise ValueError(f"Axis {clashes[0]!r} has the name of an output. Rename it: the outputs are {_OUTPUTS}.")
+    observers = read_observers(observe, {*_OUTPUTS, *axes})
+    cells = math.prod(len(axis.labels) for axis in axes.values())
+    check_fits(cells)
+    looped = {name: axis.static_values for name, axis in axes.items() if axis.static_values is not None}
+    mapped = {name: traced_values(axis.labels) for name, axis in axes.items() if name not in looped}
+    # Weakly typed, like the Python numbers that they stand for: a rate must not widen float32 parameters.
+    values = {name: jax.ShapeDtypeStruct((), axis.dtype, weak_type=True) for name, axis in mapped.items()}
+    ends = round_ends(steps, last_span(steps))
+
+    def prepare(static: tuple[Any, ...]) -> GridJob:
+        bound = functools.partial(make_run, **dict(zip(looped, static, strict=True)))
+        program, data = Training.of(bound, values, observers, steps, stop_early)
+        return GridJob.prepare(program, data, mapped, ends, tile_size)
+
+    # Every job is traced before any runs, so that a mistake in the last costs no work.
+    jobs = [prepare(static) for static in itertools.product(*looped.values())]
+    _check_shapes(jobs)
+    check_fits(cells, tree_bytes(jobs[0].tiles.output_shapes))
+    dims = _extra_dims(jobs[0], observers, axes)
+    store = None if checkpoint is None else Checkpoint(checkpoint, _identity(jobs, axes))
+    with progress_bar(cells, "runs", progress) as bar:
+        parts = [job.run(bar, store, part) for part, job in enumerate(jobs)]
+    return _dataset(parts, axes, [*looped, *mapped], dims, observers, steps)
+
+
+def _check_shapes(jobs: list[GridJob]) -> None:
+    for name in jobs[0].tiles.output_shapes:
+        shapes = {job.tiles.output_shapes[name].shape for job in jobs}
+        if len(shapes) > 1:
+            raise ValueError(f"observe[{name!r}] changes its shape along a static axis: {sorted(shapes)}.")
+
+
+def _extra_dims(job: GridJob, observers: Mapping[str, Final], axes: Mapping[str, Axis]) -> dict[str, list[str]]:
+    """Each output's dimensions after the grid's. Histories share `step` if they are thinned alike."""
+    strides = {observer.every for observer in observers.values() if isinstance(observer, History)}
+    dims = {}
+    for name in [*_OUTPUTS, *observers]:
+        time = ["step" if len(strides) == 1 else f"{name}_step"] if isinstance(observers.get(name), History) else []
+        dims[name] = time + own_dims(name, job.tiles.output_shapes[name].ndim - len(time))
+        if clashes := [dim for dim in dims[name] if dim in axes or dim in observers]:
+            raise ValueError(f"{clashes[0]!r} is the name of a dimension of observe[{name!r}]. Rename it.")
+    return dims
+
+
+def _identity(jobs: list[GridJob], axes: Mapping[str, Axis]) -> dict[str, Any]:
+    identities = [job.identity() for job in jobs]
+    static = [[name, axis.static_values and axis.labels.astype(str).tolist()] for name, axis in axes.items()]
+    return {"set of axes": static} | {aspect: [each[aspect] for each in identities] for aspect in identities[0]}
+
+
+def _dataset(
+    parts: list[dict[str, np.ndarray]],
+    axes: Mapping[str, Axis],
+    order: list[str],
+    dims: Mapping[str, list[str]],
+    observers: Mapping[str, Final],
+    steps: int,
+) -> "xr.Dataset":
+    import xarray as xr
+
+    coords = {name: axis.labels for name, axis in axes.items()}
+    grid = tuple(len(coords[name]) for name in order)
+    variables = {}
+    for name, extra in dims.items():
+        values = parts[0][name] if len(parts) == 1 else np.stack([part[name] for part in parts])
+        values = values.reshape(grid + values.shape[values.ndim - len(extra) :])
+        variables[name] = xr.Variable(order + extra, storable(values)).transpose(*axes, *extra)
+        if isinstance(observer := observers.get(name), History):
+            coords[extra[0]] = np.arange(0, steps + 1, observer.every)
+    variables["outcome"].attrs = Outcome.attributes()
+    return xr.Dataset(variables, coords, {"max_steps": steps})

@@ -1,0 +1,122 @@
+"""Functions traced to jaxprs and compared by what they compute.
+
+A cache keyed on the user's function would miss for every new lambda, and would return stale results
+once a global that the function reads had changed. A cache keyed on the trace does neither.
+"""
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+from cgd_jax.run import PyTree
+
+# Python callbacks that only differentiation would call. Their reprs hold addresses.
+_DERIVATIVE_RULES = {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "policy"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """A traced function without the arrays that it closed over, which become its first argument."""
+
+    digest: str
+    out_tree: Any
+    jaxpr: Any = dataclasses.field(compare=False)
+
+    def __call__(self, closure: Sequence[Any], *args: PyTree) -> PyTree:
+        return jax.tree.unflatten(self.out_tree, jax.core.eval_jaxpr(self.jaxpr, closure, *jax.tree.leaves(args)))
+
+    @property
+    def inputs(self) -> list[Any]:
+        """The variables of the closure, then those of the flattened arguments."""
+        return [*self.jaxpr.constvars, *self.jaxpr.invars]
+
+    def reached_from(self, marked: Sequence[bool]) -> set[Any]:
+        """The variables that may depend on the marked `inputs`."""
+        reached = {var for var, mark in zip(self.inputs, marked, strict=True) if mark}
+        for equation in self.jaxpr.eqns:
+            if any(isinstance(var, core.Var) and var in reached for var in equation.invars):
+                reached.update(equation.outvars)
+        return reached
+
+    def depends_on(self, marked: Sequence[bool]) -> PyTree:
+        """Which outputs may depend on the marked `inputs`."""
+        reached = self.reached_from(marked)
+        outputs = [isinstance(var, core.Var) and var in reached for var in self.jaxpr.outvars]
+        return jax.tree.unflatten(self.out_tree, outputs)
+
+    @functools.cached_property
+    def out_shapes(self) -> PyTree:
+        """The shape and dtype of each output."""
+        shapes = [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in self.jaxpr.outvars]
+        return jax.tree.unflatten(self.out_tree, shapes)
+
+
+def trace(function: Callable[..., PyTree], *args: PyTree) -> tuple[Traced, list[Any]]:
+    """Trace `function` at the shapes of `args`. Returns it and the arrays that it closed over."""
+    # A new lambda, because JAX keeps the traces of a function that it has seen.
+    closed, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*args)
+    text = "\n".join(_describe(closed.jaxpr))
+    traced = Traced(hashlib.sha256(text.encode()).hexdigest(), jax.tree.structure(shapes), closed.jaxpr)
+    return traced, list(closed.consts)
+
+
+def exact_products() -> contextlib.AbstractContextManager[Any]:
+    """Keep float32 products in float32, unless the user chose a precision.
+
+    The TF32 default of recent GPUs leaves noise in a gradient that would read as a stall or a cycle.
+    """
+    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")  # pyrefly: ignore
+
+
+def host_array(array: Any) -> np.ndarray:
+    """An array's contents in NumPy. A random key gives its bits."""
+    return np.asarray(jax.random.key_data(array) if is_key(array) else array)
+
+
+def is_key(array: Any) -> bool:
+    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+
+
+def array_digest(array: Any) -> str:
+    """A hash of an array's dtype, shape and contents."""
+    values = host_array(array)
+    return f"{values.dtype}{values.shape}{hashlib.sha256(values.tobytes()).hexdigest()}"
+
+
+def _describe(jaxpr: Any) -> Iterator[str]:
+    # str(jaxpr) would be shorter, but it is slow, and leaves out the data inside a nested jit.
+    numbers: dict[Any, int] = {}
+
+    def name(var: Any) -> str:
+        if isinstance(var, core.Literal):
+            return array_digest(np.asarray(var.val, var.aval.dtype))
+        return f"{numbers.setdefault(var, len(numbers))}:{var.aval.dtype}{var.aval.shape}"
+
+    yield " ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))
+    for equation in jaxpr.eqns:
+        yield " ".join([equation.primitive.name, *map(name, [*equation.invars, *equation.outvars])])
+        for key, value in equation.params.items():
+            if key not in _DERIVATIVE_RULES:
+                yield from _describe_parameter(value)
+    yield " ".join(map(name, jaxpr.outvars))
+
+
+def _describe_parameter(value: Any) -> Iterator[str]:
+    if isinstance(value, core.ClosedJaxpr):
+        yield from map(array_digest, value.consts)
+        yield from _describe(value.jaxpr)
+    elif isinstance(value, core.Jaxpr):
+        yield from _describe(value)
+    elif isinstance(value, tuple | list):
+        yield f"{len(value)} items"
+        for item in value:
+            yield from _describe_parameter(item)
+    else:
+        yield array_digest(value) if isinstance(value, np.ndarray) else repr(value)
