@@ -1,0 +1,118 @@
+"""Sharpness for many samples, from products with the Hessian's closed form.
+
+    H = 2vvᵀ ⊙ [[A, A], [A, A]] + diag(g, −g),   v = (w₊, −w₋),   A = XᵀX/n,   g = Xᵀr/n.
+
+`cgd_jax.eigenpairs` solves a small dense problem at every iteration, which costs more than a step of this
+network. Conjugate gradients on the Rayleigh quotient need none, and can use the Hessian's known diagonal.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cgd_jax.diagonal.model import Weights, product
+
+MAX_PRODUCTS = 2000
+
+
+class Hessian(NamedTuple):
+    """Vectors have the shape (2, d): a row for w₊ and a row for w₋."""
+
+    times: Callable[[jax.Array], jax.Array]
+    diagonal: jax.Array
+
+
+class _Ascent(NamedTuple):
+    vector: jax.Array
+    image: jax.Array
+    value: jax.Array
+    slope: jax.Array
+    slope_squared: jax.Array
+    direction: jax.Array
+    products: jax.Array
+
+
+def structured_hessian(X: jax.Array, r: jax.Array, weights: Weights, eta: jax.Array | float) -> Hessian:
+    """η times the Hessian at the residuals `r`. A product costs as much as a gradient."""
+    rate = eta / len(X)
+    g = rate * product(r, X)
+    poles, v = jnp.stack([g, -g]), jnp.stack([weights.plus, -weights.minus])
+
+    def times(vector: jax.Array) -> jax.Array:
+        change = v[0] * vector[0] + v[1] * vector[1]
+        return poles * vector + v * product(2 * rate * product(X, change), X)
+
+    return Hessian(times, poles + 2 * rate * jnp.sum(X * X, axis=0) * v * v)
+
+
+def cold_start(X: jax.Array) -> jax.Array:
+    """A fixed unit vector with no pattern, so that no eigenvector is orthogonal to it by design."""
+    vector = np.random.default_rng(0).normal(size=(2, X.shape[1]))
+    return jnp.asarray(vector / np.linalg.norm(vector), X.dtype)
+
+
+def features_are_coupled(X: np.ndarray) -> bool:
+    """Whether each feature correlates with most others, so that the top eigenvector moves continuously.
+
+    If the features fall into orthogonal groups, the groups' eigenvalues cross without meeting. The last
+    step's eigenvector then stays an eigenvector, but not the top one, and is no safe place to start.
+    """
+    norms = np.linalg.norm(X, axis=0)
+    columns = X[:, norms > 0] / norms[norms > 0]
+    sample = np.random.default_rng(0).permutation(columns.shape[1])[:256]
+    return bool(((np.abs(columns.T @ columns[:, sample]) > 1e-3).sum(axis=1) > 0.6 * len(sample)).all())
+
+
+def top_eigenpair(
+    hessian: Hessian, start: jax.Array, slack: Callable[[jax.Array], jax.Array | float] = lambda value: 0.0
+) -> tuple[jax.Array, jax.Array]:
+    """The top eigenvalue, or NaN if it was not found, and its vector.
+
+    The search ends at a relative residual of eps^⅓, which leaves an error of eps^⅔ over the relative gap.
+    A caller who needs less at some values allows a larger residual there with `slack`.
+    """
+    tolerance = jnp.finfo(start.dtype).eps ** (1 / 3)
+    # The largest diagonal entry is a lower bound. While the weights are small the eigenvectors are
+    # coordinates, and it is the only sign that another one has taken the lead.
+    bound = jnp.max(hessian.diagonal)
+    leader = hessian.diagonal == bound
+
+    def is_behind(state: _Ascent) -> jax.Array:
+        return state.value < bound * (1 - tolerance**2)
+
+    def is_unfinished(state: _Ascent) -> jax.Array:
+        allowed = jnp.maximum(tolerance * state.value, slack(state.value))
+        return is_behind(state) | (state.slope_squared > allowed**2)
+
+    def climb(state: _Ascent) -> _Ascent:
+        first_leader = jnp.arange(start.size).reshape(start.shape) == jnp.argmax(leader)
+        return _line_search(hessian, state, jnp.where(is_behind(state), first_leader, state.direction))
+
+    vector = start / jnp.linalg.norm(start)
+    image = hessian.times(vector)
+    value = jnp.sum(vector * image)
+    slope = image - value * vector
+    state = _Ascent(vector, image, value, slope, jnp.sum(slope * slope), slope, jnp.ones((), jnp.int32))
+    state = jax.lax.while_loop(lambda state: is_unfinished(state) & (state.products < MAX_PRODUCTS), climb, state)
+    return jnp.where(is_unfinished(state), jnp.nan, state.value), state.vector
+
+
+def _line_search(hessian: Hessian, state: _Ascent, direction: jax.Array) -> _Ascent:
+    """Move to the best vector in the plane of the present one and `direction`."""
+    across = direction - jnp.sum(direction * state.vector) * state.vector
+    image = hessian.times(across)
+    length = jnp.sqrt(jnp.sum(across * across))
+    coupling, far_value = jnp.sum(across * state.slope) / length, jnp.sum(across * image) / length**2
+    angle = jnp.arctan2(2 * coupling, state.value - far_value) / 2
+    keep, add = jnp.cos(angle), jnp.sin(angle) / length
+    vector, image = keep * state.vector + add * across, keep * state.image + add * image
+    value = jnp.sum(vector * image)
+    slope = image - value * vector
+    slope_squared = jnp.sum(slope * slope)
+    # Polak and Ribière's rule, with a restart after a long turn, across which conjugacy means nothing.
+    momentum = jnp.maximum(slope_squared - jnp.sum(slope * state.slope), 0) / state.slope_squared
+    momentum = jnp.where((keep > 0.9) & (direction == state.direction).all(), momentum, 0)
+    return _Ascent(vector, image, value, slope, slope_squared, slope + momentum * across, state.products + 1)

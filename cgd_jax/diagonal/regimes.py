@@ -1,0 +1,78 @@
+"""The regimes, and the rules that name a run's."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from cgd_jax.diagonal.tracking import EDGE
+from cgd_jax.sweeps.labels import Label
+
+CHAOS_LEAST_STEPS = 2000
+CHAOS_LEAST_EXPONENT = 0.05
+
+Columns = Mapping[str, np.ndarray]
+
+
+class Regime(Label):
+    """How a run of the diagonal network ends. S is the sharpness, and a run has converged once r is zero.
+
+    Attributes:
+        gf: Converged with ηS ≤ 1, as gradient flow does, and never passed ηS = 2.
+        oscillating: Converged with ηS > 1, so that r changes sign at every step, and never passed ηS = 2.
+        eos_transient: Converged after passing ηS = 2, at a rate at which the flow's limit is stable.
+        eos_sustained: Converged after passing ηS = 2, at a rate at which the flow's limit is unstable.
+        periodic: On a cycle of 2 to 64 steps, over which no weight grows.
+        chaotic: A Lyapunov exponent above 0.05 in a run of 2,000 steps or more, and no weight on its way up.
+        diverged: Some |ηr| passed 1e6.
+        unstable_interpolator: Landed on r = 0 where ηS ≥ 2, which any perturbation would leave.
+        least_squares: Converged to a least-squares fit, since no β gives Xβ = y.
+        undecided: None of these within the steps taken, or float32 cannot tell.
+    """
+
+    gf = 0
+    oscillating = 1
+    eos_transient = 2
+    eos_sustained = 3
+    periodic = 4
+    chaotic = 5
+    diverged = 6
+    unstable_interpolator = 7
+    least_squares = 8
+    undecided = 9
+
+
+def has_settled(runs: Columns) -> np.ndarray:
+    """Which runs have converged to a stable minimiser."""
+    return runs["converged"] & (runs["final_eta_sharpness"] < EDGE)
+
+
+def classify(runs: Columns, steps: int, can_interpolate: bool) -> np.ndarray:
+    """Each run's regime. The first rule that holds decides."""
+    settled, peak = has_settled(runs), runs["peak_eta_sharpness"]
+    is_chaotic = (steps >= CHAOS_LEAST_STEPS) & (runs["lyapunov"] > CHAOS_LEAST_EXPONENT) & ~runs["doubled"]
+    rules = {
+        Regime.diverged: runs["diverged"],
+        Regime.least_squares: runs["converged"] & (not can_interpolate),
+        Regime.unstable_interpolator: runs["converged"] & (runs["final_eta_sharpness"] >= EDGE),
+        Regime.eos_sustained: settled & (peak > EDGE) & (runs["flow_eta_sharpness"] > EDGE),
+        Regime.eos_transient: settled & (peak > EDGE),
+        Regime.oscillating: settled & (peak <= EDGE) & (runs["final_eta_sharpness"] > 1),
+        Regime.gf: settled & (peak <= EDGE),
+        Regime.periodic: np.isfinite(runs["period"]),
+        Regime.chaotic: is_chaotic,
+    }
+    return np.select(list(rules.values()), list(map(np.int8, rules)), np.int8(Regime.undecided))
+
+
+def confirmed_in_float32(runs: Columns, twins: list[Columns]) -> np.ndarray:
+    """The regimes that twins at slightly different rates bear out, and `undecided` for the rest.
+
+    Near a boundary, or after a chaotic transient, rounding chooses the regime, and then the twins part ways.
+    Float32 can tell no cycle, chaos or unstable point from a slow escape, so it never names those.
+    """
+    sure = ~np.isin(runs["regime"], [Regime.periodic, Regime.chaotic, Regime.unstable_interpolator])
+    for twin in twins:
+        same_end = np.abs(twin["beta"] - runs["beta"]).max(axis=-1) <= 0.02 * np.abs(runs["beta"]).max(axis=-1)
+        same_escape = twin["t_conv"] == runs["t_conv"]
+        sure &= (twin["regime"] == runs["regime"]) & np.where(runs["diverged"], same_escape, same_end)
+    return np.where(sure, runs["regime"], np.int8(Regime.undecided))

@@ -1,0 +1,31 @@
+"""The data and the rate of one run, and its step."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cgd_jax.diagonal.model import Weights, network_loss, residual
+from cgd_jax.run import Run, take_step
+
+
+class Setting(NamedTuple):
+    """`y` lies in the range of `X`, and `unit` is one over the size against which residuals are judged."""
+
+    X: jax.Array
+    y: jax.Array
+    eta: jax.Array
+    unit: jax.Array
+
+    def descend(self, weights: Weights) -> Weights:
+        """One step of gradient descent."""
+        return take_step(Run(network_loss(self.X, self.y), weights, optax.sgd(self.eta))).run.params
+
+    def relative_residual(self, weights: Weights) -> jax.Array:
+        """The residual at a size whose square neither overflows nor underflows."""
+        return self.unit * residual(self.X, self.y, weights)
+
+    def kick(self, relative: jax.Array) -> jax.Array:
+        """A bound on the fraction by which a residual moves a weight in one step: |ηr| for X = (1, x), |x| ≤ 1."""
+        return self.eta / self.unit * jnp.max(jnp.abs(self.X)) * jnp.mean(jnp.abs(relative))

@@ -1,0 +1,114 @@
+"""Run a grid of problems in the device's best precision, and name the regimes."""
+
+import math
+import os
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from cgd_jax.diagonal.interpolators import curvatures, flow_end
+from cgd_jax.diagonal.programs import Batch, run_batch
+from cgd_jax.diagonal.regimes import classify, confirmed_in_float32, has_settled
+from cgd_jax.diagonal.setting import Setting
+from cgd_jax.diagonal.tracking import EDGE, tolerance
+from cgd_jax.sweeps.grid import check_steps
+from cgd_jax.sweeps.layout import sweep_devices
+
+FLOAT32_TWINS = (1.0, 0.999, 1.001)  # the run's rate and its twins', whose offsets are ten times the tolerance
+HOST_ENTRIES = 2**22
+
+
+class Problem(NamedTuple):
+    """Arrays whose leading axes broadcast to the grid.
+
+    `factor @ beta == target` holds the independent constraints of Xβ = y, scaled as in `RowSpace.factor`.
+    """
+
+    X: np.ndarray
+    y: np.ndarray
+    factor: np.ndarray
+    target: np.ndarray
+    eta: np.ndarray
+    alpha: np.ndarray
+    scales: tuple[float, float]
+    can_interpolate: bool = True
+    is_coupled: bool = False
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return np.broadcast_shapes(self.X.shape[:-2], self.y.shape[:-1], self.eta.shape, self.alpha.shape)
+
+    def rows(self, array: np.ndarray, own_dims: int = 0) -> np.ndarray:
+        """`array` with one row for each cell, or a single row if the cells all share it."""
+        own = array.shape[array.ndim - own_dims :]
+        if array.size == math.prod(own):
+            return array.reshape(1, *own)
+        return np.broadcast_to(array, self.grid + own).reshape(-1, *own)
+
+
+def study(
+    problem: Problem, steps: int, dtype: Any, checkpoint: str | os.PathLike[str] | None, progress: bool | None
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """Every run's records and regime, one row for each cell, and the attributes that describe them."""
+    steps, dtype = check_steps(steps), _precision(dtype)
+    if dtype == np.float32:
+        problem = problem._replace(eta=np.reshape(FLOAT32_TWINS, (-1,) + (1,) * len(problem.grid)) * problem.eta)
+    with jax.enable_x64(dtype == np.float64):
+        warm = problem.is_coupled and problem.X.shape[-2] > 1
+        runs = run_batch(_batch(problem, dtype), steps, warm, checkpoint, progress)
+    with np.errstate(over="ignore", invalid="ignore"):  # diverged runs
+        plus, minus = np.moveaxis(runs.pop("weights").astype(float), 1, 0)
+        runs["beta"] = (plus - minus) * (plus + minus)
+        runs["convergence_rate"] = _convergence_rates(problem, plus**2 + minus**2, has_settled(runs))
+        runs["flow_eta_sharpness"] = _flow_eta_sharpness(problem, runs)
+        runs["regime"] = classify(runs, steps, problem.can_interpolate)
+        if dtype == np.float32:
+            runs, *twins = ({name: np.split(runs[name], 3)[twin] for name in runs} for twin in range(3))
+            runs["regime"] = confirmed_in_float32(runs, twins)
+    return runs, {"max_steps": steps, "precision": dtype.name, "tolerance": tolerance(dtype), "scales": problem.scales}
+
+
+def _precision(dtype: Any) -> np.dtype:
+    if dtype is None:
+        has_float64 = sweep_devices()[0].platform in ("cpu", "gpu", "cuda", "rocm")
+        return np.dtype(np.float64 if has_float64 else np.float32)
+    if np.dtype(dtype) not in (np.float32, np.float64):
+        raise ValueError(f"dtype must be float32 or float64, got {np.dtype(dtype)}.")
+    return np.dtype(dtype)
+
+
+def _batch(problem: Problem, dtype: np.dtype) -> Batch:
+    plus, minus = problem.scales
+    first_beta = (plus**2 - minus**2) * problem.alpha[..., None] ** 2 if plus != minus else 0.0
+    first_residual = first_beta * problem.X.sum(axis=-1) - problem.y
+    size = np.maximum(np.hypot.reduce(np.abs(problem.y), axis=-1), np.hypot.reduce(np.abs(first_residual), axis=-1))
+    size = np.where(size > 0, size, 1)
+    start = np.multiply.outer(problem.alpha, problem.scales)[..., None]
+    limits = np.finfo(dtype)
+    for name, sizes in {"X": np.abs(problem.X).max() or 1, "y": size, "eta": problem.eta, "alpha": start}.items():
+        least, most = (limits.tiny, limits.max**0.5) if name == "alpha" else (limits.tiny**0.5, limits.max**0.5)
+        if np.min(sizes) < least or np.max(sizes) > most:
+            raise ValueError(f"The size of {name} must be from {least:.0e} to {most:.0e} in {dtype}. Rescale it.")
+    rows = problem.rows
+    batch = Batch(Setting(rows(problem.X, 2), rows(problem.y, 1), rows(problem.eta), rows(1 / size)), rows(start, 2))
+    return jax.tree.map(lambda array: array.astype(dtype, copy=False), batch)
+
+
+def _convergence_rates(problem: Problem, mass: np.ndarray, settled: np.ndarray) -> np.ndarray:
+    """Near a minimiser r is multiplied by I − ηK at each step, where K has the Hessian's non-zero eigenvalues."""
+    rates, rows = np.full(len(mass), np.nan), np.flatnonzero(settled)
+    factor, eta = problem.rows(problem.factor, 2), np.broadcast_to(problem.rows(problem.eta), len(mass))
+    for part in np.array_split(rows, 1 + len(rows) * factor[0].size // HOST_ENTRIES):
+        values = curvatures(factor[part] if len(factor) > 1 else factor, mass[part])
+        rates[part] = np.abs(1 - eta[part, None] * values).max(axis=-1, initial=0)
+    return rates
+
+
+def _flow_eta_sharpness(problem: Problem, runs: dict[str, np.ndarray]) -> np.ndarray:
+    """ηS at the limit of gradient flow, if any run needs it to tell the two kinds of EoS apart."""
+    if not (has_settled(runs) & (runs["peak_eta_sharpness"] > EDGE)).any():
+        return np.full(len(runs["beta"]), np.nan)
+    plus, minus = problem.scales
+    mass = flow_end(problem.factor, problem.target, plus * problem.alpha, minus * problem.alpha).mass
+    return np.broadcast_to(problem.eta * curvatures(problem.factor, mass)[..., -1], problem.grid).ravel()
