@@ -7,12 +7,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax.problems.optimizers import named_optimizer
 from cgd_jax.run import Run
 
 
 @dataclasses.dataclass(frozen=True)
 class ToyProblem:
     """A loss of two parameters with its minimum at the origin, and the paper's start and rate for it.
+
+    `run(optimizer, center=0.0)` starts any optimiser on it, with the minimum moved to `center`.
+    `make_run(eta, k, center, optimizer)` is the same for `sweep`, with the optimiser "sgd", "cgd" or "stabilize".
 
     Example:
         >>> import optax, cgd_jax
@@ -29,6 +33,10 @@ class ToyProblem:
     def run(self, optimizer: optax.GradientTransformation, center: float | jax.Array = 0.0) -> Run:
         """A run from the paper's start, with the minimum and the start both moved by `center`."""
         return Run(lambda theta: self.loss(theta - center), jnp.array(self.start) + center, optimizer)
+
+    def make_run(self, eta: float | None = None, k: float = 0.0, center: float = 0.0, optimizer: str = "cgd") -> Run:
+        """`run` from plain settings, for `sweep`. The rate defaults to the paper's."""
+        return self.run(named_optimizer(optimizer, self.learning_rate if eta is None else eta, k), center)
 
 
 TOY_PROBLEMS = {

@@ -1,0 +1,18 @@
+"""The optimisers that the built-in problems compare, by name, so that the choice can be an axis of a sweep."""
+
+import optax
+
+from cgd_jax.control.controller import cgd
+from cgd_jax.control.stabilizer import stabilize
+
+
+def named_optimizer(name: str, eta: float, k: float) -> optax.GradientTransformation:
+    """Plain `sgd`, `cgd` with k₁ = k₂ = k, or `stabilize` around plain SGD. Only `cgd` has a gain."""
+    match name:
+        case "sgd":
+            return optax.sgd(eta)
+        case "cgd":
+            return cgd(eta, k1=k, k2=k)
+        case "stabilize":
+            return stabilize(optax.sgd(eta))
+    raise ValueError(f"optimizer must be sgd, cgd or stabilize, got {name!r}.")

@@ -1,0 +1,56 @@
+"""Run every experiment in this folder at its defaults, and write the figures and data to --out_dir."""
+
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from absl import app, flags
+
+OUT_DIR = flags.DEFINE_string("out_dir", "results", "The folder for figures and data.")
+OVERWRITE = flags.DEFINE_bool("overwrite", False, "Replace results that were made with other flags.")
+ONLY = flags.DEFINE_list("only", [], "Run just these scripts, named without .py.")
+JOBS = flags.DEFINE_integer("jobs", 2, "How many scripts run at a time.", lower_bound=1)
+
+
+def experiments() -> dict[str, Path]:
+    """The scripts beside this one, without the modules that they share."""
+    this = Path(__file__).resolve()
+    others = (path for path in sorted(this.parent.glob("*.py")) if path != this)
+    return {path.stem: path for path in others if "app.run(" in path.read_text(encoding="utf-8")}
+
+
+def succeeds(script: Path) -> bool:
+    """Run one script, then print all its output at once, so that two reports do not interleave."""
+    start = time.perf_counter()
+    done = subprocess.run(
+        [sys.executable, script, f"--out_dir={OUT_DIR.value}", f"--overwrite={OVERWRITE.value}"],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        # Without this, the first script would take most of a GPU's memory from the second.
+        env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, "PYTHONUTF8": "1"},
+    )
+    verdict = f"FAILED with status {done.returncode}" if done.returncode else "done"
+    print(f"== {script.name}: {verdict}, {time.perf_counter() - start:.0f} s\n{done.stdout}", flush=True)
+    return done.returncode == 0
+
+
+def main(argv: list[str]) -> None:
+    scripts = experiments()
+    names = ONLY.value or list(scripts)
+    if argv[1:] or not scripts.keys() >= set(names):
+        raise app.UsageError(f"Choose experiments with --only, from: {', '.join(scripts)}.")
+    start = time.perf_counter()
+    print(f"Running {len(names)} experiments, {JOBS.value} at a time.\n", flush=True)
+    with ThreadPoolExecutor(JOBS.value) as pool:
+        passed = list(pool.map(succeeds, (scripts[name] for name in names)))
+    if not all(passed):
+        sys.exit("FAILED: " + ", ".join(name for name, ok in zip(names, passed, strict=True) if not ok))
+    print(f"All done in {time.perf_counter() - start:.0f} s. The figures and data are in {OUT_DIR.value}.")
+
+
+if __name__ == "__main__":
+    app.run(main)
