@@ -1,0 +1,114 @@
+"""The command's flags and its help."""
+
+import difflib
+from collections.abc import Sequence
+
+from absl import flags
+
+from cgd_jax.cli.flagfiles import expanded
+
+COMMANDS = {
+    "sweep": (
+        "Run a problem over a grid, write the result and a map, and count the outcomes.",
+        "--problem=ellipse --axis=eta=lin:0.05:1:100 --axis=k=log:0.001:1:50 --out=ellipse.nc",
+    ),
+    "plot": ("Redraw a stored result.", "ellipse.nc --variable=loss --log --out=loss.png"),
+    "stability": (
+        "Print the sharpness, the critical rate, the verdict and suggested gains.",
+        "--problem=ellipse --set=eta=0.6",
+    ),
+}
+
+
+def parse(command: str, arguments: Sequence[str]) -> flags.FlagValues:
+    """The flags of one command, from its arguments and their flag files."""
+    if command not in COMMANDS:
+        raise ValueError(f"The first word must be one of {', '.join(COMMANDS)}, got {command!r}.")
+    options = _define(command)
+    try:
+        words = options([command, *expanded(arguments)])[1:]
+    except flags.UnrecognizedFlagError as error:
+        guesses = difflib.get_close_matches(error.flagname.lower(), list(options), n=1)
+        advice = f"Did you mean --{guesses[0]}?" if guesses else f"See cgd-jax {command} --help."
+        raise ValueError(f"{command} has no flag --{error.flagname}. {advice}") from error
+    if command == "plot" and words:
+        options.result = words.pop(0)
+    if words:
+        raise ValueError(f"Unexpected {words[0]!r}. Write --flag=value, and quote a value that has spaces.")
+    for name in ("problem", "axis", "result"):
+        if name in options and not options[name].value:
+            raise ValueError(f"{command} needs --{name}. For example: cgd-jax {command} {COMMANDS[command][1]}")
+    return options
+
+
+def help_text(command: str | None) -> str:
+    """The help of one command, or with None the list of commands."""
+    if command is None:
+        rows = "\n".join(f"  {name:<11}{purpose}" for name, (purpose, _) in COMMANDS.items())
+        return f"Usage: cgd-jax COMMAND [--flag=value ...]\n\n{rows}\n\ncgd-jax COMMAND --help lists a command's flags."
+    purpose, example = COMMANDS[command]
+    listing = _define(command).module_help(__name__).removeprefix(f"\n{__name__}:\n")
+    return (
+        f"{purpose}\n\n  cgd-jax {command} {example}\n\nFlags:\n{listing}"
+        "\n  --flagfile: Read flags from this file. Later flags override earlier ones."
+    )
+
+
+def _define(command: str) -> flags.FlagValues:
+    # Not the global FLAGS, in which the user's module may well define --steps for itself.
+    options = flags.FlagValues()
+    if command != "plot":
+        _define_problem(options)
+    {"sweep": _define_sweep, "plot": _define_plot, "stability": _define_stability}[command](options)
+    if command != "stability":
+        flags.DEFINE_bool("overwrite", False, "Replace existing files.", options)
+    flags.DEFINE_bool("traceback", False, "Show where an error arose.", options)
+    return options
+
+
+def _define_problem(options: flags.FlagValues) -> None:
+    flags.DEFINE_string(
+        "problem",
+        None,
+        "ellipse, sphere, quartic, digits, diagonal, or your own module:function or file.py:function, "
+        "which takes settings by name and returns a cgd_jax.Run.",
+        options,
+    )
+    flags.DEFINE_multi_string("set", [], "NAME=VALUE: a fixed setting of the problem", options)
+    flags.DEFINE_bool("float64", False, "Compute in double precision.", options)
+
+
+def _define_sweep(options: flags.FlagValues) -> None:
+    flags.DEFINE_multi_string(
+        "axis",
+        [],
+        "NAME=lin:START:STOP:COUNT, NAME=log:START:STOP:COUNT or NAME=A,B,C: a setting to vary. "
+        "The first two are the map's",
+        options,
+    )
+    flags.DEFINE_list("static", [], "Numeric axes that set a shape, such as a width.", options)
+    flags.DEFINE_integer("steps", 1000, "The most steps of each run.", lower_bound=1, flag_values=options)
+    flags.DEFINE_string("observe", None, "module:name of a dict like sweep's `observe`.", options)
+    flags.DEFINE_string("out", "sweep.nc", "The result file. The map goes beside it, as a .png.", options)
+    flags.DEFINE_string("checkpoint", None, "Save progress at this path, and resume from it.", options)
+
+
+def _define_plot(options: flags.FlagValues) -> None:
+    flags.DEFINE_string("result", None, "The result file. It may also be given without the flag.", options)
+    flags.DEFINE_string("variable", None, "What to draw. By default the regime, the outcome or the loss.", options)
+    flags.DEFINE_multi_string("select", [], "AXIS=VALUE: draw this slice", options)
+    flags.DEFINE_bool("log", False, "Use a logarithmic scale for the variable.", options)
+    flags.DEFINE_string("out", None, "A .png, .pdf or .svg. By default RESULT_VARIABLE.png.", options)
+
+
+def _define_stability(options: flags.FlagValues) -> None:
+    flags.DEFINE_enum(
+        "at",
+        None,
+        ["minimum", "start", "end"],
+        "The point to examine: a minimum found from the start, the start, or where --steps steps of the run end. "
+        "By default the minimum, or the start if the run has minibatches.",
+        options,
+    )
+    flags.DEFINE_integer("steps", 1000, "The most steps to the minimum or the end.", lower_bound=1, flag_values=options)
+    flags.DEFINE_string("rate_name", "eta", "The setting that is the learning rate.", options)

@@ -1,0 +1,68 @@
+"""`cgd-jax plot`: redraw a stored result."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+import xarray as xr
+from absl import flags
+
+import cgd_jax.plots as plots
+from cgd_jax.cli.axes import by_name, parse_value
+from cgd_jax.plots.style import literal
+from cgd_jax.sweeps.storage import load_result
+
+
+def execute(options: flags.FlagValues) -> None:
+    source = Path(options.result)
+    result = load_result(source)
+    name = options.variable or headline(result)
+    if name not in result.data_vars:
+        raise ValueError(f"{source} has no variable {name!r}. It has {', '.join(map(str, result.data_vars))}.")
+    out = Path(options.out or source.with_name(f"{source.stem}_{name}.png"))
+    draw(result[name], out, by_name("select", options.select), log=options.log, overwrite=options.overwrite)
+
+
+def headline(result: xr.Dataset) -> str:
+    """The variable that a reader wants first."""
+    return str(next(name for name in ("regime", "outcome", "loss", *result.data_vars) if name in result))
+
+
+def draw(array: xr.DataArray, out: Path, chosen: Mapping[str, str], *, log: bool, overwrite: bool) -> None:
+    """Write a map, or curves if there is a `step` axis. Axes that do not fit are held at their first value."""
+    held = {dim: _position(array, dim, text) for dim, text in chosen.items()}
+    free = [str(dim) for dim in array.dims if dim not in held]
+    free.sort(key=lambda dim: (array.sizes[dim] == 1, dim != "step"))
+    held |= {dim: 0 for dim in free[1:] if dim in free[2:] or array.sizes[dim] == 1}
+    title = ", ".join(f"{literal(dim)} = {literal(array[dim].values[index].item())}" for dim, index in held.items())
+    array = array.isel(held)
+
+    plt.switch_backend("agg")
+    if "flag_meanings" in array.attrs:
+        ax = plots.label_map(array)
+    elif "step" in array.dims:
+        ax = plots.curves(array, log=log)
+    else:
+        ax = plots.value_map(array, log=log)
+    ax.set_title(title)
+    figure = plt.gcf()
+    plots.save_figure(figure, out, overwrite=overwrite)
+    plt.close(figure)
+    print(f"Wrote {out}" + (f", for {title}" if held else ""))
+
+
+def _position(array: xr.DataArray, dim: str, text: str) -> int:
+    if dim not in array.dims:
+        raise ValueError(f"{array.name} has no axis {dim!r}. It has {', '.join(map(str, array.dims))}.")
+    values = array[dim].values.tolist()
+    wanted = text if isinstance(values[0], str) else parse_value(dim, text)
+    if wanted in values:
+        return values.index(wanted)
+    if isinstance(values[0], str | bool) or isinstance(wanted, str):
+        raise ValueError(f"{dim} has no value {text!r}. Its first values are {values[:8]}.")
+    nearest = min(values, key=lambda value: abs(value - wanted))
+    # Six digits, as titles and ticks show, are enough to name a value.
+    if isinstance(nearest, int) or not math.isclose(nearest, wanted, rel_tol=1e-5, abs_tol=1e-15):
+        raise ValueError(f"{dim} has no value {text}. The nearest is {literal(nearest)}.")
+    return values.index(nearest)

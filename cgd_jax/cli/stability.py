@@ -1,0 +1,96 @@
+"""`cgd-jax stability`: is this rate stable, why not, and which gains would make it so?"""
+
+import dataclasses
+import textwrap
+import warnings
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+from absl import flags
+from jax.flatten_util import ravel_pytree
+
+from cgd_jax.cli.problem import Problem, load_problem
+from cgd_jax.curvature.spectrum import sharpness
+from cgd_jax.gains import MatrixGain
+from cgd_jax.problems import TOY_PROBLEMS
+from cgd_jax.run import Run
+from cgd_jax.stability.critical_rate import critical_learning_rate
+from cgd_jax.stability.design import design_gains
+from cgd_jax.stability.discrete import step_stability
+from cgd_jax.sweeps.history import trajectory
+
+
+def execute(options: flags.FlagValues) -> None:
+    problem = load_problem(options)
+    if options.rate_name not in problem.settings:
+        raise ValueError(f"{options.problem} has no setting {options.rate_name!r}. Name its rate with --rate_name.")
+    rate = problem.settings[options.rate_name]
+    run, place = _point(options, problem)
+    loss_fn = run.value_fn()
+    if not np.isfinite(loss := float(loss_fn(run.params))):
+        raise ValueError(f"The loss is {loss} at {place}. Try --at=start, or fewer --steps.")
+
+    def critical_rate() -> str:
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # It repeats the reason.
+            critical = critical_learning_rate(
+                lambda rate: problem.make_run(**{options.rate_name: rate}).optimizer, loss_fn, run.params
+            )
+        return f"{critical:.6g}\n{critical.reason}"
+
+    def gains() -> str:
+        design = design_gains(loss_fn, run.params, rate)
+        k2 = "H − I/η" if isinstance(design.k2, MatrixGain) else f"{design.k2:.6g}"
+        advice = f"k1 = {design.k1:g}, k2 = {k2}, with the setpoint here" if design.feasible else "none"
+        return f"{advice}\n{design.reason}"
+
+    _report("point", lambda: f"{place}, with loss {loss:.6g}" + (" on one batch" if run.batch_fn else ""))
+    _report("rate", lambda: f"{rate:.6g}")
+    _report("sharpness", lambda: f"{sharpness(loss_fn, run.params):.6g}")
+    _report("critical rate", critical_rate)
+    _report("verdict", lambda: str(step_stability(run.optimizer, loss_fn, run.params, state=run.opt_state)))
+    _report("gains", gains)
+
+
+def _report(name: str, answer: Callable[[], str]) -> None:
+    """Print one answer. A refusal, as of a dense Jacobian for a large model, must not cost the others."""
+    try:
+        text = answer()
+    except ValueError as error:
+        text = f"not computed: {error}"
+    lines = [line for paragraph in text.splitlines() for line in textwrap.wrap(paragraph, 85)]
+    print(f"{name:<15}" + ("\n" + " " * 15).join(lines), flush=True)
+
+
+def _point(options: flags.FlagValues, problem: Problem) -> tuple[Run, str]:
+    """The run, moved to the point that --at names, and that point in words."""
+    run = problem.make_run()
+    if not isinstance(run, Run):
+        raise ValueError(f"{options.problem} must return a cgd_jax.Run, got a {type(run).__name__}.")
+    at = options.at or ("start" if run.batch_fn else "minimum")
+    if at == "start":
+        return run, "the start"
+    if at == "end":
+        return trajectory(run, options.steps, every=options.steps)[1], f"step {options.steps}"
+    if run.batch_fn:
+        raise ValueError("A run with minibatches has no one loss to minimise. Use --at=start or --at=end.")
+    if options.problem in TOY_PROBLEMS:  # No solver reaches the quartic's flat minimum.
+        minimum = jnp.full_like(run.params, problem.settings["center"])
+        return dataclasses.replace(run, params=minimum, opt_state=None), "the minimum"
+    return _minimized(run, options.steps)
+
+
+def _minimized(run: Run, steps: int) -> tuple[Run, str]:
+    start, unravel = ravel_pytree(run.params)
+    value_and_grad = jax.jit(jax.value_and_grad(lambda flat: run.value_fn()(unravel(flat.astype(start.dtype)))))
+
+    def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
+        value, grad = value_and_grad(flat)
+        return float(value), np.asarray(grad, float)
+
+    limits = {"maxiter": steps, "ftol": 0.0, "gtol": 0.0}
+    found = scipy.optimize.minimize(objective, np.asarray(start, float), method="L-BFGS-B", jac=True, options=limits)
+    params = unravel(jnp.asarray(found.x, start.dtype))
+    return dataclasses.replace(run, params=params, opt_state=None), f"where L-BFGS stops, after {found.nit} steps"

@@ -1,0 +1,63 @@
+"""`cgd-jax sweep`: run a grid, store it, draw it and count its outcomes."""
+
+from pathlib import Path
+from typing import Any
+
+import jax
+import xarray as xr
+from absl import flags
+
+import cgd_jax.diagonal as diagonal
+from cgd_jax.cli.axes import by_name, parse_axis
+from cgd_jax.cli.plot import draw, headline
+from cgd_jax.cli.problem import Problem, load_object, load_problem
+from cgd_jax.sweeps.grid import Static
+from cgd_jax.sweeps.labels import count_labels
+from cgd_jax.sweeps.storage import check_writable, save_result
+from cgd_jax.sweeps.sweeping import sweep
+
+
+def execute(options: flags.FlagValues) -> None:
+    out = Path(options.out).expanduser()
+    picture = out.with_suffix(".png")
+    if picture == out:
+        raise ValueError(f"--out names the result file, such as {out.with_suffix('.nc')}. The map goes beside it.")
+    for path in out, picture:
+        check_writable(path, options.overwrite)
+    grid = _grid(options)
+    problem = load_problem(options, grid)
+    result = _compute(options, problem, grid)
+    if jax.process_index() != 0:  # Every host holds the whole result.
+        return
+    config = {**options.flag_values_dict(), "settings": problem.settings}
+    save_result(result, out, config=config, overwrite=options.overwrite)
+    labels = result[headline(result)]
+    for name, count in count_labels(labels).items():
+        print(f"{name:<22}{count:>11,}{count / labels.size:>8.1%}")
+    print(f"Wrote {out}")
+    draw(labels, picture, {}, log=False, overwrite=options.overwrite)
+
+
+def _grid(options: flags.FlagValues) -> dict[str, Any]:
+    axes = {name: parse_axis(name, text) for name, text in by_name("axis", options.axis).items()}
+    if unknown := [name for name in options.static if name not in axes]:
+        raise ValueError(f"--static names {unknown[0]!r}, which is not an axis.")
+    return {name: Static(values) if name in options.static else values for name, values in axes.items()}
+
+
+def _compute(options: flags.FlagValues, problem: Problem, grid: dict[str, Any]) -> xr.Dataset:
+    if options.problem == "diagonal":
+        if options.observe or options.static:
+            raise ValueError("The diagonal problem has its own analysis, which takes no --observe or --static.")
+        result = diagonal.one_sample(**problem.settings, **grid, steps=options.steps, checkpoint=options.checkpoint)
+        return result.transpose(*grid, ...)
+    observe = load_object(options.observe) if options.observe else problem.observe
+    try:
+        return sweep(problem.make_run, grid, options.steps, observe=observe, checkpoint=options.checkpoint)
+    except TypeError as error:
+        if "tracer" not in f"{error!r}".lower():
+            raise
+        raise ValueError(
+            "The problem needs a plain number where an axis gives it a traced one, as for a shape or an `if`. "
+            "Name that axis in --static."
+        ) from error
