@@ -1,12 +1,13 @@
 """A block of cells on one device: filled from the grid, then advanced round by round.
 
-The cells that are still running stay packed at the front of the block, so a round costs only what they
-need. All shapes are fixed, and one compiled round serves the whole sweep.
+A round gathers the cells that are still running into tiles, so it costs only what they need. All shapes
+are fixed, and one compiled round serves the whole sweep.
 """
 
 import dataclasses
+import functools
 from collections import OrderedDict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,10 +18,18 @@ from cgd_jax.sweeps.program import Cell, Round
 from cgd_jax.sweeps.tiles import TileProgram
 
 
+class Progress(NamedTuple):
+    """The part of a block that a round rewrites."""
+
+    state: PyTree  # the cells' carry and memory
+    slots: jax.Array  # for each row of `state`, the cell's row in the block's constants and outputs
+    queue: jax.Array  # the rows of `state` that are still running, and then rows of no meaning
+    running: jax.Array
+
+
 class Block(NamedTuple):
-    cells: Cell
-    slots: jax.Array  # the row of `outputs` of each cell, or the block's size if the cell is finished
-    running: jax.Array  # how many cells are not
+    constants: PyTree
+    progress: Progress
     outputs: dict[str, jax.Array]
 
 
@@ -40,65 +49,60 @@ class BlockProgram:
         number, values = first + stride * jnp.minimum(rows, count - 1), {}
         for name, axis in reversed(axes.items()):
             length = jnp.int32(len(axis))
-            values[name] = axis.at[lax.rem(number, length)].get(mode="promise_in_bounds", wrap_negative_indices=False)
+            values[name] = _gather(axis, lax.rem(number, length))
             number = lax.div(number, length)
         outputs = {
             name: jnp.zeros((self.size, *output.shape), output.dtype)
             for name, output in self.tiles.output_shapes.items()
         }
-        return Block(
-            self.tiles.start(data, values, self.size), jnp.where(rows < count, rows, self.size), count, outputs
-        )
+        constants, *state = self.tiles.start(data, values, self.size)
+        return Block(constants, Progress(tuple(state), jnp.where(rows < count, rows, self.size), rows, count), outputs)
 
-    def round(self, block: Block, clock: jax.Array) -> Block:
-        """Take the running cells through the `Round` whose fields `clock` holds."""
-        ended = Round(*clock)
-        if self.size == self.tile_size:
-            return self._round_in_place(block, ended)
-        count = lax.div(block.running + (self.tile_size - 1), jnp.int32(self.tile_size))
-        return lax.fori_loop(
-            jnp.int32(0),
-            count,
-            lambda index, packed: self._round_of_tile(block, packed, index * self.tile_size, ended),
-            block._replace(running=jnp.int32(0)),
-        )
+    def round(self, constants: PyTree, before: Progress, spare: Progress, outputs: PyTree, clock: jax.Array) -> Any:
+        """The progress and the outputs after the `Round` whose fields `clock` holds.
 
-    def _run(self, tile: Cell, ended: Round) -> tuple[Cell, jax.Array, dict[str, jax.Array]]:
-        tile = self.tiles.advance(tile, ended.step - ended.span, ended.step, self.tile_size)
-        return self.tiles.review(tile, ended, self.tile_size)
-
-    def _round_in_place(self, block: Block, ended: Round) -> Block:
-        """With a single tile there is nothing to gain by packing, which takes time to compile."""
-        cells, finished, outputs = self._run(block.cells, ended)
-        was_running = block.slots < self.size
-        outputs = jax.tree.map(lambda new, old: jax.vmap(jnp.where)(was_running, new, old), outputs, block.outputs)
-        slots = jnp.where(finished, self.size, block.slots)
-        return Block(cells, slots, jnp.sum(slots < self.size, dtype=jnp.int32), outputs)
-
-    def _round_of_tile(self, before: Block, packed: Block, offset: jax.Array, ended: Round) -> Block:
-        """Run the tile at `offset`, and put its survivors behind those of the earlier tiles."""
+        They are written over `spare` and `outputs`. Writing over `before` would make XLA copy the whole
+        block for every tile, since it cannot tell that the reads and the writes never meet.
+        """
+        ended, varies = Round(*clock), self.tiles.varies
         lanes = jnp.arange(self.tile_size, dtype=jnp.int32)
 
-        def read(leaf: jax.Array) -> jax.Array:
-            return lax.dynamic_slice_in_dim(leaf, offset, self.tile_size, allow_negative_indices=False)
+        if self.size == self.tile_size:  # nothing to gain by gathering, which takes time to compile
+            state, finished, results = self.tiles.run(Cell(constants, *before.state), ended, self.size)
+            was_running = before.slots < self.size
+            outputs = jax.tree.map(functools.partial(jax.vmap(jnp.where), was_running), results, outputs)
+            slots = jnp.where(finished, self.size, before.slots)
+            return Progress(state, slots, before.queue, jnp.sum(slots < self.size, dtype=jnp.int32)), outputs
 
-        varies = self.tiles.varies
-        tile = jax.tree.map(lambda flag, now, old: read(now) if flag else old, varies, packed.cells, before.cells)
-        slots = jnp.where(offset + lanes < before.running, read(packed.slots), self.size)
-        tile, finished, outputs = self._run(tile, ended)
-        outputs = jax.tree.map(lambda old, new: _scatter(old, slots, new), packed.outputs, outputs)
+        def run_tile(index: jax.Array, written: tuple[Progress, PyTree]) -> tuple[Progress, PyTree]:
+            (after, outputs), offset = written, index * self.tile_size
+            rows = _gather(before.queue, jnp.minimum(offset + lanes, before.running - 1))
+            slots = _gather(before.slots, rows)
+            tile = Cell(_pick(varies.constants, constants, slots), *_pick(varies[1:], before.state, rows))
+            state, finished, results = self.tiles.run(tile, ended, self.tile_size)
 
-        survives = ~finished & (slots < self.size)
-        ranks = jnp.cumsum(survives, dtype=jnp.int32)
-        order = _scatter(lanes, jnp.where(survives, ranks - 1, self.tile_size), lanes)
+            def write(leaf: jax.Array, new: jax.Array) -> jax.Array:
+                return lax.dynamic_update_slice_in_dim(leaf, new, offset, 0, allow_negative_indices=False)
 
-        def write(leaf: jax.Array, new: jax.Array) -> jax.Array:
-            # The spare lanes land on rows that this round has already read.
-            moved = new.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
-            return lax.dynamic_update_slice_in_dim(leaf, moved, packed.running, 0, allow_negative_indices=False)
+            state = jax.tree.map(
+                lambda flag, old, new: write(old, new) if flag else new, varies[1:], after.state, state
+            )
+            survives = ~finished & (offset + lanes < before.running)
+            counts = after.running + jnp.cumsum(survives, dtype=jnp.int32)
+            queue = _scatter(after.queue, jnp.where(survives, counts - 1, self.size), offset + lanes)
+            outputs = jax.tree.map(lambda old, new: _scatter(old, slots, new), outputs, results)
+            return Progress(state, write(after.slots, slots), queue, counts[-1]), outputs
 
-        cells = jax.tree.map(lambda flag, leaf, new: write(leaf, new) if flag else new, varies, packed.cells, tile)
-        return Block(cells, write(packed.slots, slots), packed.running + ranks[-1], outputs)
+        tiles = lax.div(before.running + (self.tile_size - 1), jnp.int32(self.tile_size))
+        return lax.fori_loop(jnp.int32(0), tiles, run_tile, (spare._replace(running=jnp.int32(0)), outputs))
+
+
+def _pick(varies: PyTree, tree: PyTree, rows: jax.Array) -> PyTree:
+    return jax.tree.map(lambda flag, leaf: _gather(leaf, rows) if flag else leaf, varies, tree)
+
+
+def _gather(array: jax.Array, rows: jax.Array) -> jax.Array:
+    return array.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 def _scatter(array: jax.Array, rows: jax.Array, values: jax.Array) -> jax.Array:

@@ -64,7 +64,7 @@ class Checkpoint:
         began = time.monotonic()
         if not urgent and began < self._next_save[name]:
             return
-        kept = block._replace(cells=None, slots=None) if finished else block  # pyrefly: ignore
+        kept = Block(None, block.progress._replace(state=None), block.outputs) if finished else block
         # As bytes, because NumPy's format does not know bfloat16.
         arrays: dict[str, Any] = {
             jax.tree_util.keystr(key): host_array(leaf).ravel().view(np.uint8)

@@ -7,7 +7,7 @@ import math
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -128,18 +128,18 @@ class _Run:
         with jax.enable_x64(self.x64), jax.default_device(device):
             for number in itertools.takewhile(lambda _: not self.stopping.is_set(), numbers):
                 count = len(range(number, self.job.cells, self.layout.blocks))
-                block = fill(*inputs, np.array([number, self.layout.blocks, count], np.int32))
-                block = self._finish(advance, block, f"{self.part}-{number}", count)
+                start = functools.partial(fill, *inputs, np.array([number, self.layout.blocks, count], np.int32))
+                block = self._finish(start, advance, f"{self.part}-{number}", count)
                 for name, array in jax.device_get(block.outputs).items():
                     self.outputs[name][number :: self.layout.blocks] = array[:count]
 
-    def _finish(self, advance: Any, block: Block, name: str, count: int) -> Block:
+    def _finish(self, start: Callable[[], Block], advance: Any, name: str, count: int) -> Block:
         """Take a block through the rounds that its checkpoint has not seen."""
         ends, checkpoint = self.job.round_ends, self.checkpoint
-        rounds, block = (0, block) if checkpoint is None else checkpoint.restore(name, block)
-        shown = 0.0
+        rounds, block = (0, start()) if checkpoint is None else checkpoint.restore(name, start())
+        shown, spare = 0.0, start().progress
         while True:
-            running = 0 if rounds == len(ends) else int(block.running)
+            running = 0 if rounds == len(ends) else int(block.progress.running)
             step = ends[rounds - 1] if rounds else 0
             done = count - running * (1 - step / max(1, ends[-1]))
             with self.bar_lock:
@@ -149,7 +149,9 @@ class _Run:
                 checkpoint.save(name, rounds, block, finished=not running, urgent=leaving)
             if leaving:
                 return block
-            block = advance(block, np.array([ends[rounds], ends[rounds] - step, ends[-1] - ends[rounds]], np.int32))
+            clock = np.array([ends[rounds], ends[rounds] - step, ends[-1] - ends[rounds]], np.int32)
+            progress, outputs = advance(block.constants, block.progress, spare, block.outputs, clock)
+            block, spare = Block(block.constants, progress, outputs), block.progress
             rounds += 1
 
 
@@ -173,6 +175,7 @@ def _compile(program: BlockProgram, signature: Any, device: Any) -> tuple[Any, A
     fill = jax.jit(program.fill, in_shardings=here, out_shardings=here).lower(*jax.tree.unflatten(*signature), triple)
     with ThreadPoolExecutor(1) as thread:
         compiled_fill = thread.submit(fill.compile)
-        advance = jax.jit(program.round, in_shardings=here, out_shardings=here, donate_argnums=0)
-        compiled_advance = advance.lower(fill.out_info, triple).compile(options)
+        advance = jax.jit(program.round, in_shardings=here, out_shardings=here, donate_argnums=(2, 3))
+        constants, progress, outputs = fill.out_info
+        compiled_advance = advance.lower(constants, progress, progress, outputs, triple).compile(options)
     return compiled_fill.result(), compiled_advance

@@ -4,7 +4,7 @@ A scalar that differs between cells is a vector over the lanes. One that they sh
 that a schedule or Adam's bias correction is computed once a step, not once a cell.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,62 +13,68 @@ from jax import lax
 
 from cgd_jax.sweeps.scalars import Graph
 
-# Storing a value and loading it again costs about as much as this many operations.
-_STORE_COST = 4
+
+class Lanes:
+    """The part of `graph` that its outputs need. A value is stored if that saves `store_cost` operations."""
+
+    def __init__(self, graph: Graph, store_cost: float) -> None:
+        self.graph = graph
+        costs: list[float] = []
+        for node in graph.nodes:
+            costs.append(min(store_cost, bool(node.args) + sum(costs[argument] for argument in set(node.args))))
+        # XLA's CPU backend makes a loop for each output, and copies every cheap operation into each that
+        # needs it. So find, for each node, the loops that would compute it.
+        loops = {number: {number} for number in entries(graph.outputs)}
+        self.stored: set[int] = set()
+        for number, node in reversed(list(enumerate(graph.nodes))):
+            if number in loops:
+                if node.dtype.kind == "f" and (len(loops[number]) - 1) * costs[number] >= store_cost:
+                    self.stored.add(number)
+                for argument in node.args:
+                    loops.setdefault(argument, set()).update({number} if number in self.stored else loops[number])
+        self.needed = loops.keys()
+
+    def evaluate(self, inputs: Mapping[int, jax.Array]) -> list[jax.Array]:
+        """The entries of the outputs, from the needed entries of the inputs."""
+        values = {**self.graph.constants, **inputs}
+        for number in sorted(self.needed - values.keys()):
+            primitive, params, arguments, dtype = self.graph.nodes[number]
+            args = [values[argument] for argument in arguments]
+            if primitive in (lax.select_n_p, lax.clamp_p):
+                args = [spread(arg, max(map(np.shape, args))) for arg in args]
+            value = primitive.bind(*args, **dict(params))
+            # XLA does not copy a division, and LLVM then removes this one.
+            values[number] = lax.div(value, np.ones((), dtype)) if number in self.stored and value.ndim else value
+        return [values[number] for number in entries(self.graph.outputs)]
 
 
-def to_scalars(arrays: Sequence[jax.Array], varies: Sequence[bool]) -> list[jax.Array]:
-    """Every entry of `arrays`, in order. An array that `varies` has the lanes as its first axis."""
-    scalars = []
-    for array, has_lanes in zip(arrays, varies, strict=True):
-        if array.ndim == has_lanes:
-            scalars.append(array)
-        else:
-            flat = array.reshape(*array.shape[:has_lanes], -1)
-            scalars += [lax.index_in_dim(flat, entry, flat.ndim - 1, keepdims=False) for entry in range(flat.shape[-1])]
+def entries(arrays: Sequence[np.ndarray]) -> list[int]:
+    """The node numbers in `arrays`, in order."""
+    return [number for array in arrays for number in array.ravel().tolist()]
+
+
+def split(arrays: Sequence[jax.Array], numbers: Sequence[np.ndarray], wanted: Container[int]) -> dict[int, jax.Array]:
+    """The `wanted` entries of `arrays`, by their node `numbers`. An array with one axis more has lanes."""
+    scalars = {}
+    for array, numbered in zip(arrays, numbers, strict=True):
+        lanes = np.shape(array)[: np.ndim(array) - numbered.ndim]
+        for index, number in np.ndenumerate(numbered):
+            if number in wanted:
+                corner, limits = (0,) * len(lanes) + index, lanes + tuple(position + 1 for position in index)
+                scalars[int(number)] = lax.reshape(lax.slice(array, corner, limits), lanes) if index else array
     return scalars
 
 
-def from_scalars(scalars: Sequence[jax.Array], like: Sequence[np.ndarray], lanes: Sequence[tuple]) -> list[jax.Array]:
-    """The inverse of `to_scalars`: arrays with the shapes of `like`, each after its own `lanes` shape."""
+def join(scalars: Sequence[jax.Array], like: Sequence[np.ndarray], lanes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
+    """Arrays with the shapes of `like`, each after its own `lanes` shape, from their entries in order."""
     remaining = iter(scalars)
     arrays = []
     for template, leading in zip(like, lanes, strict=True):
-        entries = [jnp.broadcast_to(next(remaining), leading) for _ in range(template.size)]
-        arrays.append(jnp.stack(entries, -1).reshape(*leading, *template.shape) if template.ndim else entries[0])
+        columns = [spread(next(remaining), leading) for _ in range(template.size)]
+        arrays.append(jnp.stack(columns, -1).reshape(leading + template.shape) if template.ndim else columns[0])
     return arrays
 
 
-def evaluate(graph: Graph, scalars: Sequence[jax.Array], *, store_shared: bool) -> list[jax.Array]:
-    """The entries of the graph's outputs, from those of its inputs."""
-    inputs = [number for array in graph.inputs for number in array.ravel().tolist()]
-    outputs = [number for array in graph.outputs for number in array.ravel().tolist()]
-    values = {**graph.constants, **dict(zip(inputs, scalars, strict=True))}
-    for number, stored in _schedule(graph, outputs):
-        primitive, params, arguments, dtype = graph.nodes[number]
-        args = [values[argument] for argument in arguments]
-        if primitive in (lax.select_n_p, lax.clamp_p):
-            args = jnp.broadcast_arrays(*args)
-        value = primitive.bind(*args, **dict(params))
-        if stored and store_shared and value.ndim:
-            # XLA's CPU backend makes one loop for each output, and copies every cheap operation into
-            # each. It does not copy a division, and LLVM then removes this one.
-            value = lax.div(value, np.ones((), dtype))
-        values[number] = value
-    return [jnp.asarray(values[number]) for number in outputs]
-
-
-def _schedule(graph: Graph, outputs: Sequence[int]) -> list[tuple[int, bool]]:
-    """The operations that the outputs need, in order, and whether each is cheaper stored than repeated."""
-    costs: list[int] = []
-    for node in graph.nodes:
-        costs.append(min(_STORE_COST, bool(node.args) + sum(costs[argument] for argument in set(node.args))))
-    loops = {number: {number} for number in outputs}
-    schedule = []
-    for number, node in reversed(list(enumerate(graph.nodes))):
-        if number in loops and node.args:
-            stored = node.dtype.kind == "f" and (len(loops[number]) - 1) * costs[number] >= _STORE_COST
-            schedule.append((number, stored))
-            for argument in node.args:
-                loops.setdefault(argument, set()).update({number} if stored else loops[number])
-    return schedule[::-1]
+def spread(value: jax.Array, lanes: tuple[int, ...]) -> jax.Array:
+    """`value` in every lane, if it is not there yet."""
+    return value if np.shape(value) == lanes else lax.broadcast(value, lanes)

@@ -12,10 +12,10 @@ from cgd_jax.sweeps.tiles import TileProgram
 
 MAX_CELLS = 2**31 - 1  # cells are numbered in int32
 
-_CPU_SCALAR_LANES = 512
+_CPU_SCALAR_LANES = 256
 _CPU_MAX_LANES = 64
 _CPU_TILE_BYTES = 2**20  # about one core's cache
-_CPU_BLOCK_TILES = 32
+_CPU_BLOCK_TILES = 64
 _CPU_BLOCK_BYTES = 2**25
 _ACCELERATOR_MAX_LANES = 2**19
 _ACCELERATOR_BLOCK_TILES = 8

@@ -43,15 +43,16 @@ class Program(Protocol):
 def round_ends(steps: int, last_span: int = 0) -> list[int]:
     """The steps at which to review a run: 0, then ever more rarely, and `steps`.
 
-    A round is at most a third of the steps before it, so little is wasted on a cell that has finished.
-    Its length divides the steps that remain: a cell that repeats over it would end in that same state.
-    Only the first round, and those cut to make the last one `last_span` long, can be exceptions.
+    A review costs as much as a hundred steps of a small problem, so rounds are long, but at most half of
+    the steps before them. A round's length divides the steps that remain: a cell that repeats over it
+    would end in that same state. Only the first round, and those cut to make the last one `last_span`
+    long, can be exceptions.
     """
-    shortest, longest = 24, 768
-    ends = [0, steps % shortest]
+    shortest, longest = 96, 768
+    ends = [0, steps % shortest + shortest * (steps % shortest < shortest // 2)]
     while (remaining := steps - ends[-1]) > 0:
         span = shortest
-        while 2 * span <= min(longest, ends[-1] / 3) and remaining % (2 * span) == 0:
+        while 2 * span <= min(longest, ends[-1] / 2) and remaining % (2 * span) == 0:
             span *= 2
         ends.append(ends[-1] + span)
-    return sorted({end for end in ends if end < steps - last_span} | {steps - last_span, steps})
+    return sorted({end for end in ends if end < steps - last_span} | {0, steps - last_span, steps})

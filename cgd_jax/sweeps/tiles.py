@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,13 @@ from cgd_jax.run import PyTree
 from cgd_jax.sweeps import lanes
 from cgd_jax.sweeps.program import Cell, Program, Round
 from cgd_jax.sweeps.scalars import expand
-from cgd_jax.sweeps.tracing import array_digest, exact_products, trace
+from cgd_jax.sweeps.tracing import Traced, array_digest, exact_products, trace
 
+# What storing a value costs, in operations. In a review, which runs rarely, the cost is compilation.
+_STEP_STORE_COST = 4
+_REVIEW_STORE_COST = 16
 _STEPS_PER_LAUNCH = 12
-_MAX_NODES_PER_LAUNCH = 1200
+_NODES_PER_LAUNCH = 1200
 
 
 class TileProgram:
@@ -30,12 +34,13 @@ class TileProgram:
             self._start = trace(program.start, data, values)
             self.shapes: Cell = self._start[0].out_shapes
             self._step = trace(program.step, self.shapes.constants, self.shapes.carry, count)
-            self._review = trace(program.review, self.shapes, Round(count, count, count))
+            self._review = trace(functools.partial(_review, program), self.shapes, Round(count, count, count))
         self.output_shapes: dict[str, jax.ShapeDtypeStruct] = self._review[0].out_shapes[2]
         self.varies = self._find_varying(len(jax.tree.leaves(data)), len(values))
-        self._step_graph = expand(self._step[0])
-        self._review_graph = expand(self._review[0]) if self._step_graph else None
-        self.expanded = self._step_graph is not None
+        self._review_varies = self.varies[1:], True, dict.fromkeys(self.output_shapes, True)
+        self._step_lanes = self._expand(self._step[0], _STEP_STORE_COST)
+        self._review_lanes = self._expand(self._review[0], _REVIEW_STORE_COST) if self._step_lanes else None
+        self.expanded = self._step_lanes is not None
 
     @functools.cached_property
     def digest(self) -> str:
@@ -55,44 +60,71 @@ class TileProgram:
         start = jax.vmap(lambda cell: function(closure, data, cell), out_axes=_axes(self.varies), axis_size=size)
         return start(values)
 
-    def advance(self, tile: Cell, first: jax.Array, last: jax.Array, size: int) -> Cell:
-        """Take the steps from `first` up to `last`."""
-        if self.expanded:
-            return tile._replace(carry=self._advance_scalars(tile, first, last, size))
+    def run(self, tile: Cell, ended: Round, size: int) -> Any:
+        """Take the tile through a round. Returns its carry and memory, which cells are finished, and the outputs."""
+        first = ended.step - ended.span
+        if self._step_lanes is None:
+            carry = self._advance(tile, first, ended.step, size)
+        else:
+            carry = self._advance_scalars(self._step_lanes, tile, first, ended.step, size)
+        tile = tile._replace(carry=carry)
+        if self._review_lanes is not None:
+            return self._review_scalars(self._review_lanes, tile, ended, size)
+        (function, closure), axes = self._review, (_axes(self.varies), None)
+        return jax.vmap(functools.partial(function, closure), axes, _axes(self._review_varies), axis_size=size)(
+            tile, ended
+        )
+
+    def _advance(self, tile: Cell, first: jax.Array, last: jax.Array, size: int) -> PyTree:
         function, closure = self._step
         constants, carry, _ = _axes(self.varies)
         step = jax.vmap(functools.partial(function, closure), (constants, carry, None), carry, axis_size=size)
-        return tile._replace(carry=lax.fori_loop(first, last, lambda t, c: step(tile.constants, c, t), tile.carry))
+        return lax.fori_loop(first, last, lambda t, carry: step(tile.constants, carry, t), tile.carry)
 
-    def review(self, tile: Cell, ended: Round, size: int) -> tuple[Cell, jax.Array, dict[str, jax.Array]]:
-        function, closure = self._review
-        if self._review_graph is None:
-            axes = _axes(self.varies)
-            return jax.vmap(functools.partial(function, closure), (axes, None), (axes, 0, 0), axis_size=size)(
-                tile, ended
-            )
-        varies = jax.tree.leaves(([False] * len(closure), self.varies, [False] * len(ended)))
-        inputs = lanes.to_scalars(jax.tree.leaves((closure, tile, ended)), varies)
-        outputs = lanes.evaluate(self._review_graph, inputs, store_shared=False)
-        leading = [(size,) * flag for flag in jax.tree.leaves((self.varies, [True] * (1 + len(self.output_shapes))))]
-        return jax.tree.unflatten(function.out_tree, lanes.from_scalars(outputs, self._review_graph.outputs, leading))
+    def _advance_scalars(self, scalar: lanes.Lanes, tile: Cell, first: jax.Array, last: jax.Array, size: int) -> PyTree:
+        (function, closure), graph = self._step, scalar.graph
+        fixed = jax.tree.leaves((closure, tile.constants))
+        constants = lanes.split(fixed, graph.inputs[: len(fixed)], scalar.needed)
+        *moving, clock = lanes.entries(graph.inputs[len(fixed) :])
+        start = list(lanes.split(jax.tree.leaves(tile.carry), graph.inputs[len(fixed) : -1], moving).values())
 
-    def _advance_scalars(self, tile: Cell, first: jax.Array, last: jax.Array, size: int) -> PyTree:
-        (function, closure), graph = self._step, self._step_graph
-        assert graph is not None
-        fixed = jax.tree.leaves(([False] * len(closure), self.varies.constants))
-        moving = jax.tree.leaves(self.varies.carry)
-        constants = lanes.to_scalars(jax.tree.leaves((closure, tile.constants)), fixed)
+        def step(t: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
+            new = scalar.evaluate({**constants, **dict(zip(moving, carry, strict=True)), clock: t})
+            return [lanes.spread(value, old.shape) for value, old in zip(new, carry, strict=True)]
 
-        def step(constants: list[jax.Array], t: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
-            new = lanes.evaluate(graph, [*constants, *carry, t], store_shared=self.platform == "cpu")
-            return [jnp.broadcast_to(value, old.shape) for value, old in zip(new, carry, strict=True)]
+        def loop() -> list[jax.Array]:
+            unroll = 1 if self.platform == "cpu" else min(_STEPS_PER_LAUNCH, _NODES_PER_LAUNCH // len(scalar.needed))
+            reached, carry = _launches(step, unroll, first, last, start) if unroll > 1 else (first, start)
+            return _launches(step, 1, reached, last, carry)[1]
 
-        unroll = max(1, min(_STEPS_PER_LAUNCH, _MAX_NODES_PER_LAUNCH // len(graph.nodes)))
-        loop = _one_function_loop if self.platform == "cpu" else functools.partial(_unrolled_loop, unroll)
-        carry = loop(step, constants, first, last, lanes.to_scalars(jax.tree.leaves(tile.carry), moving))
-        leading = [(size,) * flag for flag in moving]
-        return jax.tree.unflatten(function.out_tree, lanes.from_scalars(carry, graph.outputs, leading))
+        leading = [(size,) * flag for flag in jax.tree.leaves(self.varies.carry)]
+        return jax.tree.unflatten(function.out_tree, lanes.join(self._whole(loop), graph.outputs, leading))
+
+    def _review_scalars(self, scalar: lanes.Lanes, tile: Cell, ended: Round, size: int) -> Any:
+        (function, closure), graph = self._review, scalar.graph
+        leading = [(size,) * flag for flag in jax.tree.leaves(self._review_varies)]
+
+        def review() -> list[jax.Array]:
+            inputs = lanes.split(jax.tree.leaves((closure, tile, ended)), graph.inputs, scalar.needed)
+            return lanes.join(scalar.evaluate(inputs), graph.outputs, leading)
+
+        return jax.tree.unflatten(function.out_tree, self._whole(review))
+
+    def _expand(self, function: Traced, store_cost: float) -> lanes.Lanes | None:
+        graph = expand(function)
+        return None if graph is None else lanes.Lanes(graph, store_cost if self.platform == "cpu" else math.inf)
+
+    def _whole(self, function: Callable[[], list[jax.Array]]) -> list[jax.Array]:
+        """On a CPU, have XLA compile `function` into one kernel, in place of dispatching each operation.
+
+        It takes no arguments, so that the call gets only those that it closes over and uses. The XLA of
+        JAX 0.10 aborts on an unused one.
+        """
+        if self.platform != "cpu":
+            return function()
+        *results, last = jax.jit(function)()
+        # The tag reaches the call through one of its results.
+        return [*results, set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")]
 
     def _find_varying(self, data_leaves: int, axes: int) -> Cell:
         """Which leaves can differ between cells. Data, counters and shared minibatches cannot."""
@@ -101,7 +133,8 @@ class TileProgram:
         while True:
             carry = step.depends_on(jax.tree.leaves(([False] * len(step_closure), varies[:2], False)))
             reviewed = review.depends_on(jax.tree.leaves(([False] * len(review_closure), varies, [False] * 3)))[0]
-            wider = jax.tree.map(lambda *flags: any(flags), varies, varies._replace(carry=carry), reviewed)
+            changed = varies._replace(carry=carry), Cell(varies.constants, *reviewed)
+            wider = jax.tree.map(lambda *flags: any(flags), varies, *changed)
             if jax.tree.leaves(wider) == jax.tree.leaves(varies):
                 return varies
             varies = wider
@@ -111,25 +144,18 @@ def _axes(varies: PyTree) -> PyTree:
     return jax.tree.map(lambda flag: 0 if flag else None, varies)
 
 
-def _one_function_loop(step: Callable[..., Any], constants: Any, first: Any, last: Any, carry: Any) -> list[jax.Array]:
-    """Have XLA compile the whole loop to one function, in place of one dispatch for each operation."""
-
-    @jax.jit
-    def loop(constants: Any, first: Any, last: Any, carry: Any) -> tuple[jax.Array, list[jax.Array]]:
-        return lax.while_loop(lambda at: at[0] < last, lambda at: (at[0] + 1, step(constants, *at)), (first, carry))
-
-    _, (head, *rest) = loop(constants, first, last, carry)
-    return [set_xla_metadata(head, xla_cpu_small_call="true", inlineable="false"), *rest]
+def _review(program: Program, cell: Cell, ended: Round) -> Any:
+    (_, *state), finished, outputs = program.review(cell, ended)
+    return tuple(state), finished, outputs
 
 
-def _unrolled_loop(unroll: int, step: Callable[..., Any], constants: Any, first: Any, last: Any, carry: Any) -> Any:
-    """Take several steps in each launch, which keeps the state in registers between them."""
-    launches = (last - first) // unroll
+def _launches(step: Callable[..., Any], unroll: int, first: jax.Array, last: jax.Array, carry: Any) -> Any:
+    """Take `unroll` steps in each launch, which keeps the state in registers. Returns the step reached, too."""
 
-    def several(launch: jax.Array, carry: Any) -> Any:
+    def launch(at: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        t, carry = at
         for offset in range(unroll):
-            carry = step(constants, first + launch * unroll + offset, carry)
-        return carry
+            carry = step(t + offset, carry)
+        return t + unroll, carry
 
-    carry = lax.fori_loop(jnp.int32(0), launches, several, carry)
-    return lax.fori_loop(first + launches * unroll, last, functools.partial(step, constants), carry)
+    return lax.while_loop(lambda at: at[0] <= last - unroll, launch, (first, carry))
