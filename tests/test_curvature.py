@@ -97,7 +97,7 @@ def test_random_spectra_match_numpy(dtype):
         rotation = np.linalg.qr(rng.normal(size=(N, N)))[0]
         spectrum = np.sort(rng.standard_t(rng.uniform(2, 20), N).round(rng.integers(0, 4)) + rng.normal())[::-1]
         matrix = rotation * spectrum @ rotation.T
-        pairs = cgd_jax.eigenpairs(lambda x, a=jnp.asarray(matrix): 0.5 * x @ a @ x, jnp.ones(N), k=3)
+        pairs = cgd_jax.eigenpairs(lambda x, a=matrix: 0.5 * x @ a @ x, jnp.ones(N), k=3)
         assert pairs.converged and pairs.values.dtype == dtype
         np.testing.assert_allclose(pairs.values, spectrum[:3], rtol=1e-4 if dtype is np.float32 else 1e-8)
         vectors, values = np.asarray(pairs.vectors, float), np.asarray(pairs.values)

@@ -1,11 +1,11 @@
 """Evidence that no eigenvalue was missed. A small residual shows an eigenpair, not that it is the top one."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from cgd_jax.curvature.davidson import Ritz, refine
+from cgd_jax.curvature.davidson import Ritz, refine, scattered
 from cgd_jax.curvature.products import Product, safe_norm
 
 # A random direction is this close to orthogonal to a missed eigenvector about this often.
@@ -24,7 +24,7 @@ class _Probe(NamedTuple):
 
 
 def top_pairs(
-    product: Product, start: jax.Array, k: int, *, tol: float, max_hvps: int, capacity: int, certify: jax.Array | bool
+    product: Product, start: jax.Array, k: int, *, tol: Any, max_hvps: Any, capacity: int, certify: Any
 ) -> tuple[Ritz, jax.Array]:
     """Refine `start`, and again for as long as a probe finds an eigenvalue above the k-th.
 
@@ -79,13 +79,10 @@ def _probe(product: Product, found: jax.Array, level: jax.Array, max_hvps: jax.A
         height = jnp.where((beta == 0) & (rise == 0), jnp.inf, rise / beta)
         witness = probe.witness + probe.height * probe.vector
         evidence = probe.evidence + height**2
-        return _Probe(probe.vector, outside(rest / beta), beta, probe.height, height, evidence, witness, probe.hvps + 1)
-
-    def random_direction() -> jax.Array:
-        vector = outside(jax.random.normal(jax.random.fold_in(jax.random.key(1), seed), blank.shape, blank.dtype))
-        return vector / jnp.linalg.norm(vector)
+        return _Probe(probe.vector, rest / beta, beta, probe.height, height, evidence, witness, probe.hvps + 1)
 
     blank, zero = jnp.zeros_like(found[0]), jnp.zeros_like(level)
-    vector = jax.lax.cond(max_hvps > 0, random_direction, lambda: blank)
+    vector = outside(scattered(~seed, blank))  # negative seeds, which the refinement never draws
+    vector /= jnp.linalg.norm(vector)
     first = _Probe(blank, vector, zero, zero, zero + 1, zero + 1, blank, jnp.zeros((), jnp.int32))
     return jax.lax.while_loop(undecided, step, first)

@@ -32,7 +32,7 @@ def dataset_loss(batch_loss: LossFn, data: PyTree, batch_size: int) -> Callable[
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(data)}
     if len(lengths) != 1 or lengths & {(), (0,)}:
         raise ValueError(
-            f"data must hold arrays with one number of rows, at least 1. Its shapes are {jax.tree.map(jnp.shape, data)}."
+            f"data must be arrays with one number of rows, at least 1. Its shapes are {jax.tree.map(jnp.shape, data)}."
         )
     ((rows,),) = lengths
     size = min(batch_size, rows)

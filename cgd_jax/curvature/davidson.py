@@ -4,10 +4,12 @@ Each product adds one Ritz pair's residual to a basis. From one vector that is L
 can start from several, and spend its products on those that need them.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from cgd_jax.curvature.products import Product, safe_norm
 
@@ -22,20 +24,26 @@ class Ritz(NamedTuple):
     hvps: jax.Array
 
 
-class _Search(NamedTuple):
-    basis: jax.Array  # orthonormal rows; those from `size` on are unused
+class _Basis(NamedTuple):
+    vectors: jax.Array  # orthonormal rows; those from `size` on are unused
     images: jax.Array  # the operator applied to each
-    projection: jax.Array  # basis @ images.T
+    projection: jax.Array  # vectors @ images.T
     size: jax.Array
+
+
+class _Estimate(NamedTuple):
     values: jax.Array
     weights: jax.Array  # the Ritz vectors in terms of the basis, one a row
-    errors: jax.Array  # the residual vectors of the block
     residuals: jax.Array
     radius: jax.Array  # the largest magnitude among the Ritz values so far
-    hvps: jax.Array
+    candidate: jax.Array  # the direction to add next
+    unfinished: jax.Array
 
 
-def tolerances(values: jax.Array, radius: jax.Array, tol: float) -> jax.Array:
+_Search = tuple[_Basis, _Estimate, jax.Array]
+
+
+def tolerances(values: jax.Array, radius: jax.Array, tol: jax.Array) -> jax.Array:
     """`tol` relative to each value, or the rounding error of a product where that is larger."""
     return jnp.maximum(tol * jnp.abs(values), 32 * jnp.finfo(values.dtype).eps * radius)
 
@@ -49,7 +57,18 @@ def descending_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.where(finite, scale * values[::-1], jnp.nan), jnp.where(finite, vectors.T[::-1], jnp.nan)
 
 
-def refine(product: Product, start: jax.Array, k: int, *, tol: float, max_hvps: jax.Array, capacity: int) -> Ritz:
+def scattered(seed: jax.Array, like: jax.Array) -> jax.Array:
+    """A pseudo-random vector with entries in [−1, 1], from MurmurHash3's mixing of each index.
+
+    `jax.random` would add a fifth to the solver's compile time, and these only need to favour no direction.
+    """
+    bits = jnp.arange(like.size, dtype=jnp.uint32) + (seed.astype(jnp.uint32) + 1) * np.uint32(0x9E3779B9)
+    for shift, factor in [(16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)]:
+        bits = (bits ^ (bits >> shift)) * np.uint32(factor)
+    return bits.astype(like.dtype) / 2.0**31 - 1
+
+
+def refine(product: Product, start: jax.Array, k: int, *, tol: jax.Array, max_hvps: jax.Array, capacity: int) -> Ritz:
     """Refine the rows of `start` until the top `k` pairs have converged.
 
     The other rows are guards against an eigenvalue that is about to cross: each is refined until it has
@@ -58,78 +77,81 @@ def refine(product: Product, start: jax.Array, k: int, *, tol: float, max_hvps: 
     block, n = start.shape
     capacity = min(capacity, n)
 
-    def unsettled(search: _Search) -> jax.Array:
-        values = search.values[:block]
-        within_reach = (jnp.arange(block) < k) | (values + search.residuals > values[k - 1])
-        return within_reach & (search.residuals > tolerances(values, search.radius, tol))
-
-    def unfinished(search: _Search) -> jax.Array:
-        return (search.size < block) | (unsettled(search).any() & (search.hvps < max_hvps) & (search.size < n))
+    def assess(basis: _Basis, last: _Estimate, hvps: jax.Array) -> _Estimate:
+        values, weights = _rayleigh_ritz(basis)
+        top, radius = values[:block], jnp.maximum(last.radius, jnp.max(jnp.abs(values)))
+        errors = weights[:block] @ basis.images - (top[:, None] * weights[:block]) @ basis.vectors
+        residuals = safe_norm(errors)
+        within_reach = (np.arange(block) < k) | (top + residuals > top[k - 1])
+        unsettled = within_reach & (residuals > tolerances(top, radius, tol))
+        candidate = errors[jnp.argmax(jnp.where(unsettled, residuals, -1))]
+        unfinished = unsettled.any() & (hvps < max_hvps) & (basis.size < n)
+        return _Estimate(values, weights, residuals, radius, candidate, unfinished)
 
     def step(search: _Search) -> _Search:
-        worst = jnp.argmax(jnp.where(unsettled(search), search.residuals, -1))
-        candidate = jnp.where(search.size < block, start[jnp.minimum(search.size, block - 1)], search.errors[worst])
-        search = _extend(search, product, candidate)
-        return _rayleigh_ritz(search)
+        basis, last, hvps = search
+        basis = _extend(basis, product, _new_direction(basis, last.candidate, seed=hvps))
+        estimate = jax.lax.cond(
+            basis.size < block,
+            lambda: last._replace(candidate=start[basis.size]),
+            lambda: assess(basis, last, hvps + 1),
+        )
+        return basis, estimate, hvps + 1
 
     def cycle(search: _Search) -> _Search:
-        search = jax.lax.while_loop(lambda s: unfinished(s) & (s.size < capacity), step, search)
-        return _restart(search, max(block, capacity // 2))
+        basis, estimate, hvps = jax.lax.while_loop(lambda s: s[1].unfinished & (s[0].size < capacity), step, search)
+        return _restart(basis, estimate, keep=max(block, capacity // 2)), estimate, hvps
 
-    zeros = lambda *shape: jnp.zeros(shape, start.dtype)
-    rows, square, count = zeros(capacity, n), zeros(capacity, capacity), jnp.zeros((), jnp.int32)
-    search = _Search(rows, rows, square, count, zeros(capacity), square, zeros(block, n), zeros(block), zeros(), count)
-    search = jax.lax.while_loop(lambda s: unfinished(s) & ((capacity < n) | (s.hvps == 0)), cycle, search)
-    values = search.values[:block]
-    return Ritz(values, search.basis[:block], search.residuals, tolerances(values, search.radius, tol), search.hvps)
+    zeros = functools.partial(jnp.zeros, dtype=start.dtype)
+    rows, square, none = zeros((capacity, n)), zeros((capacity, capacity)), jnp.int32(0)
+    first = _Estimate(zeros(capacity), square, zeros(block), zeros(()), start[0], jnp.array(True))
+    search = _Basis(rows, rows, square, none), first, none
+    basis, estimate, hvps = jax.lax.while_loop(lambda search: search[1].unfinished, cycle, search)
+    values = estimate.values[:block]
+    return Ritz(values, basis.vectors[:block], estimate.residuals, tolerances(values, estimate.radius, tol), hvps)
 
 
-def _extend(search: _Search, product: Product, candidate: jax.Array) -> _Search:
-    """Add to the basis the part of `candidate` that is outside it."""
-    used = jnp.arange(len(search.basis)) < search.size
+def _new_direction(basis: _Basis, candidate: jax.Array, seed: jax.Array) -> jax.Array:
+    """The unit vector along the part of `candidate` that is outside the basis."""
+    used = np.arange(len(basis.vectors)) < basis.size
 
-    def outside(vector: jax.Array) -> jax.Array:
-        return vector - jnp.where(used, search.basis @ vector, 0) @ search.basis
+    def project(carry: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
+        vector, length, passes = carry
+        # A start may be zero, NaN or a repeat. Any other direction will do in its place.
+        other = scattered(seed + (passes << 20), vector) / vector.size**0.5
+        vector = jnp.where((length > 0) & (length < jnp.inf), vector / length, other)
+        vector -= jnp.where(used, basis.vectors @ vector, 0) @ basis.vectors
+        length = jnp.linalg.norm(vector)
+        return vector, jnp.where(length > 1e-3, length, 0), passes + 1
 
-    vector = outside(candidate / safe_norm(candidate))
-    # A start may be zero, NaN or a repeat. Any other direction will do in its place.
-    vector = jax.lax.cond(
-        jnp.linalg.norm(vector) > 1e-3,
-        lambda: vector,
-        lambda: outside(jax.random.normal(jax.random.key(search.hvps), vector.shape, vector.dtype)),
-    )
-    vector = outside(vector)
-    vector /= jnp.linalg.norm(vector)
+    def cancelled(carry: tuple[jax.Array, jax.Array, jax.Array]) -> jax.Array:
+        """Only a pass that removed much leaves rounding errors that need another."""
+        _, length, passes = carry
+        return (passes == 0) | ((length < 0.7) & (passes < 8))
+
+    vector, length, _ = jax.lax.while_loop(cancelled, project, (candidate, safe_norm(candidate), jnp.int32(0)))
+    return vector / length
+
+
+def _extend(basis: _Basis, product: Product, vector: jax.Array) -> _Basis:
     image = product(vector)
-    basis = search.basis.at[search.size].set(vector)
-    column = basis @ image
-    return search._replace(
-        basis=basis,
-        images=search.images.at[search.size].set(image),
-        projection=search.projection.at[search.size].set(column).at[:, search.size].set(column),
-        size=search.size + 1,
-        hvps=search.hvps + 1,
-    )
+    vectors = basis.vectors.at[basis.size].set(vector)
+    column = vectors @ image
+    new = np.arange(len(vectors)) == basis.size
+    projection = jnp.where(new, column[:, None], jnp.where(new[:, None], column, basis.projection))
+    return _Basis(vectors, basis.images.at[basis.size].set(image), projection, basis.size + 1)
 
 
-def _rayleigh_ritz(search: _Search) -> _Search:
-    used = jnp.arange(len(search.basis)) < search.size
-    projection = jnp.where(used & used[:, None], search.projection, 0)
+def _rayleigh_ritz(basis: _Basis) -> tuple[jax.Array, jax.Array]:
+    used = np.arange(len(basis.vectors)) < basis.size
+    projection = jnp.where(used & used[:, None], basis.projection, 0)
     # Shapes are fixed, so the unused rows get an eigenvalue below all the real ones.
     below = -2 * jnp.max(jnp.sum(jnp.abs(projection), axis=1))
     values, weights = descending_eigh(projection + jnp.diag(jnp.where(used, 0, jnp.where(below < 0, below, -1))))
-    values, weights = jnp.where(used, values, 0), jnp.where(used & used[:, None], weights, 0)
-    block = len(search.errors)
-    errors = weights[:block] @ search.images - (values[:block, None] * weights[:block]) @ search.basis
-    radius = jnp.maximum(search.radius, jnp.max(jnp.abs(values)))
-    return search._replace(values=values, weights=weights, errors=errors, residuals=safe_norm(errors), radius=radius)
+    return jnp.where(used, values, 0), jnp.where(used & used[:, None], weights, 0)
 
 
-def _restart(search: _Search, keep: int) -> _Search:
+def _restart(basis: _Basis, estimate: _Estimate, keep: int) -> _Basis:
     """Make the top `keep` Ritz vectors the basis."""
-    return search._replace(
-        basis=search.basis.at[:keep].set(search.weights[:keep] @ search.basis),
-        images=search.images.at[:keep].set(search.weights[:keep] @ search.images),
-        projection=jnp.diag(search.values),
-        size=jnp.minimum(search.size, keep),
-    )
+    vectors, images = (rows.at[:keep].set(estimate.weights[:keep] @ rows) for rows in (basis.vectors, basis.images))
+    return _Basis(vectors, images, jnp.diag(estimate.values), jnp.minimum(basis.size, keep))

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,9 +74,9 @@ def _device_memory() -> int:
     return 2**34  # Windows has no sysconf
 
 
-def _intermediate_size(jaxpr: core.Jaxpr) -> int:
+def _intermediate_size(jaxpr: Any) -> int:
     """The number of entries in the arrays that the loss computes, with a loop's body counted once."""
     own = sum(math.prod(getattr(var.aval, "shape", ())) for eqn in jaxpr.eqns for var in eqn.outvars)
     nested = jax.tree.leaves([eqn.params for eqn in jaxpr.eqns])
-    bodies = [getattr(value, "jaxpr", value) for value in nested if isinstance(value, core.Jaxpr | core.ClosedJaxpr)]
+    bodies = [value for value in nested if isinstance(value, core.Jaxpr | core.ClosedJaxpr)]
     return 1 + own + sum(_intermediate_size(body) for body in bodies)

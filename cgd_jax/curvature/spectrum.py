@@ -84,6 +84,7 @@ def eigenpairs(
     dense = prefers_dense(size, k) if method == "auto" else method == "dense"
     if dense:
         check_dense_fits(params)
+    tol = tol or (1e-4 if any(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params)) else 1e-6)
     sign = 1 if which == "largest" else -1
     return _solve(trace_loss(loss_fn, params), params, start, preconditioner, k, sign, dense, tol, max_hvps)
 
@@ -134,7 +135,7 @@ def _trusted_top(pairs: Eigenpairs) -> jax.Array:
     return jnp.where(pairs.converged, pairs.values[0], jnp.nan)
 
 
-@functools.partial(jax.jit, static_argnames=("k", "sign", "dense", "tol", "max_hvps"))
+@functools.partial(jax.jit, static_argnames=("k", "dense"))
 def _solve(
     loss: TracedLoss,
     params: PyTree,
@@ -143,11 +144,10 @@ def _solve(
     k: int,
     sign: int,
     dense: bool,
-    tol: float | None,
-    max_hvps: int,
+    tol: Any,
+    max_hvps: Any,
 ) -> Eigenpairs:
     flat, unravel = ravel_pytree(params)
-    tol = tol or (1e-4 if any(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params)) else 1e-6)
     guesses = flat[None][:0] if start is None else _rows("start", start, params)
     scale = jnp.ones(1, flat.dtype)
     if preconditioner is not None:
@@ -175,7 +175,7 @@ def _solve(
     )
 
 
-def _dense_pairs(matrix: jax.Array, k: int, tol: float) -> Ritz:
+def _dense_pairs(matrix: jax.Array, k: int, tol: jax.Array) -> Ritz:
     spectrum, vectors = descending_eigh(matrix)
     values, vectors = spectrum[:k], vectors[:k]
     residuals = safe_norm(vectors @ matrix.T - values[:, None] * vectors)
