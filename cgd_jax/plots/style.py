@@ -31,14 +31,13 @@ LABEL_COLORS = {
 
 def subplots(rows: int = 1, columns: int = 1, *, size: Sequence[float] = (4.0, 3.2), **options: Any) -> tuple[Any, Any]:
     """`plt.subplots` in the package's style, with `size` in inches for each panel. It changes no global setting."""
-    style: Any = {
-        "axes.prop_cycle": plt.cycler(color=LINE_COLORS),
-        "axes.spines.top": False,
-        "axes.spines.right": False,
-    }
     options = {"figsize": (size[0] * columns, size[1] * rows), "layout": "constrained", **options}
-    with plt.rc_context(style):
-        return plt.subplots(rows, columns, **options)
+    figure, axes = plt.subplots(rows, columns, **options)
+    # Not `rc_context`, which on exit would undo a notebook's switch to showing figures inline.
+    for ax in figure.axes:
+        ax.set_prop_cycle(color=LINE_COLORS)
+        ax.spines[["top", "right"]].set_visible(False)
+    return figure, axes
 
 
 def axes_or_new(ax: Axes | None) -> Axes:
