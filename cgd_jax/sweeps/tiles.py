@@ -62,11 +62,10 @@ class TileProgram:
 
     def run(self, tile: Cell, ended: Round, size: int) -> Any:
         """Take the tile through a round. Returns its carry and memory, which cells are finished, and the outputs."""
-        first = ended.step - ended.span
         if self._step_lanes is None:
-            carry = self._advance(tile, first, ended.step, size)
+            carry = self._advance(tile, ended, size)
         else:
-            carry = self._advance_scalars(self._step_lanes, tile, first, ended.step, size)
+            carry = self._advance_scalars(self._step_lanes, tile, ended, size)
         tile = tile._replace(carry=carry)
         if self._review_lanes is not None:
             return self._review_scalars(self._review_lanes, tile, ended, size)
@@ -75,54 +74,65 @@ class TileProgram:
             tile, ended
         )
 
-    def _advance(self, tile: Cell, first: jax.Array, last: jax.Array, size: int) -> PyTree:
+    def _advance(self, tile: Cell, ended: Round, size: int) -> PyTree:
         function, closure = self._step
         constants, carry, _ = _axes(self.varies)
         step = jax.vmap(functools.partial(function, closure), (constants, carry, None), carry, axis_size=size)
-        return lax.fori_loop(first, last, lambda t, carry: step(tile.constants, carry, t), tile.carry)
+        return lax.fori_loop(
+            ended.step - ended.span, ended.step, lambda t, carry: step(tile.constants, carry, t), tile.carry
+        )
 
-    def _advance_scalars(self, scalar: lanes.Lanes, tile: Cell, first: jax.Array, last: jax.Array, size: int) -> PyTree:
+    def _advance_scalars(self, scalar: lanes.Lanes, tile: Cell, ended: Round, size: int) -> PyTree:
         (function, closure), graph = self._step, scalar.graph
         fixed = jax.tree.leaves((closure, tile.constants))
-        constants = lanes.split(fixed, graph.inputs[: len(fixed)], scalar.needed)
         *moving, clock = lanes.entries(graph.inputs[len(fixed) :])
-        start = list(lanes.split(jax.tree.leaves(tile.carry), graph.inputs[len(fixed) : -1], moving).values())
+        unroll = 1 if self.platform == "cpu" else min(_STEPS_PER_LAUNCH, _NODES_PER_LAUNCH // len(scalar.needed))
 
-        def step(t: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
-            new = scalar.evaluate({**constants, **dict(zip(moving, carry, strict=True)), clock: t})
-            return [lanes.spread(value, old.shape) for value, old in zip(new, carry, strict=True)]
+        def loop(constants: dict[int, jax.Array], carry: list[jax.Array], ended: Round) -> list[jax.Array]:
+            def step(t: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
+                new = scalar.evaluate({**constants, **dict(zip(moving, carry, strict=True)), clock: t})
+                return [lanes.spread(value, old.shape) for value, old in zip(new, carry, strict=True)]
 
-        def loop() -> list[jax.Array]:
-            unroll = 1 if self.platform == "cpu" else min(_STEPS_PER_LAUNCH, _NODES_PER_LAUNCH // len(scalar.needed))
-            reached, carry = _launches(step, unroll, first, last, start) if unroll > 1 else (first, start)
-            return _launches(step, 1, reached, last, carry)[1]
+            reached = ended.step - ended.span
+            if unroll > 1:
+                reached, carry = _launches(step, unroll, reached, ended.step, carry)
+            return _launches(step, 1, reached, ended.step, carry)[1]
 
+        constants = lanes.split(fixed, graph.inputs[: len(fixed)], scalar.needed)
+        carry = list(lanes.split(jax.tree.leaves(tile.carry), graph.inputs[len(fixed) : -1], moving).values())
+        carry = self._whole(loop, ended.span, constants, carry, ended)
         leading = [(size,) * flag for flag in jax.tree.leaves(self.varies.carry)]
-        return jax.tree.unflatten(function.out_tree, lanes.join(self._whole(loop), graph.outputs, leading))
+        return jax.tree.unflatten(function.out_tree, lanes.join(carry, graph.outputs, leading))
 
     def _review_scalars(self, scalar: lanes.Lanes, tile: Cell, ended: Round, size: int) -> Any:
         (function, closure), graph = self._review, scalar.graph
         leading = [(size,) * flag for flag in jax.tree.leaves(self._review_varies)]
 
-        def review() -> list[jax.Array]:
-            inputs = lanes.split(jax.tree.leaves((closure, tile, ended)), graph.inputs, scalar.needed)
-            return lanes.join(scalar.evaluate(inputs), graph.outputs, leading)
+        def review(arrays: list[jax.Array]) -> list[jax.Array]:
+            return lanes.join(scalar.evaluate(lanes.split(arrays, graph.inputs, scalar.needed)), graph.outputs, leading)
 
-        return jax.tree.unflatten(function.out_tree, self._whole(review))
+        results = self._whole(review, ended.span, jax.tree.leaves((closure, tile, ended)))
+        return jax.tree.unflatten(function.out_tree, results)
 
     def _expand(self, function: Traced, store_cost: float) -> lanes.Lanes | None:
         graph = expand(function)
         return None if graph is None else lanes.Lanes(graph, store_cost if self.platform == "cpu" else math.inf)
 
-    def _whole(self, function: Callable[[], list[jax.Array]]) -> list[jax.Array]:
-        """On a CPU, have XLA compile `function` into one kernel, in place of dispatching each operation.
-
-        It takes no arguments, so that the call gets only those that it closes over and uses. The XLA of
-        JAX 0.10 aborts on an unused one.
-        """
+    def _whole(self, function: Callable[..., list[jax.Array]], span: jax.Array, *args: PyTree) -> list[jax.Array]:
+        """`function(*args)`. On a CPU, XLA compiles it into one kernel in place of dispatching each operation."""
         if self.platform != "cpu":
-            return function()
-        *results, last = jax.jit(function)()
+            return function(*args)
+
+        @jax.jit
+        def kernel(span: jax.Array, args: PyTree) -> list[jax.Array]:
+            # The XLA of JAX 0.10 aborts if such a kernel has an unused argument. So all of them feed a
+            # branch that is never taken, which it cannot know: a span is never negative.
+            *results, last = function(*args)
+            firsts = [lax.reshape(lax.slice(x, (0,) * x.ndim, (1,) * x.ndim), ()) for x in jax.tree.leaves(args)]
+            never = sum(first.astype(jnp.float32) for first in firsts).astype(last.dtype)  # pyrefly: ignore
+            return [*results, jnp.where(span < 0, never, last)]
+
+        *results, last = kernel(span, args)
         # The tag reaches the call through one of its results.
         return [*results, set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")]
 
