@@ -1,0 +1,1 @@
+"""Flows and discrete steps: Jacobians, verdicts, critical rates and gain design."""

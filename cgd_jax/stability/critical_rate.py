@@ -1,0 +1,191 @@
+"""The learning rate at which a step stops being stable."""
+
+import functools
+import warnings
+from typing import Self
+
+import numpy as np
+import scipy.optimize
+
+from cgd_jax.curvature.products import working_params
+from cgd_jax.run import LossFn, PyTree
+from cgd_jax.stability import spectra
+from cgd_jax.stability.landscape import Landscape
+from cgd_jax.stability.linearization import Precision, probe
+from cgd_jax.stability.modes import growth
+from cgd_jax.stability.overshoot import Overshoot
+from cgd_jax.stability.spectra import MakeOptimizer, Spectrum
+from cgd_jax.stability.step_map import StepMap
+
+# The search needs the eigenvalues at a dozen rates, so it gives up dense matrices well before `step_stability`.
+_PREFER_DENSE_UP_TO, _DENSE_UP_TO = 256, 1024
+# The search covers this many factors of 4 on each side of 1/λmax.
+_FACTORS = 24
+
+_ADAPTIVE = (
+    "The limit of Adam or RMSProp moves with the gradients seen so far: for a run's state, compare "
+    "preconditioned_sharpness with stability_threshold."
+)
+
+
+class CriticalRate(float):
+    """A float, with a `reason` that says what it means at this point."""
+
+    reason: str
+
+    def __new__(cls, rate: float, reason: str = "") -> Self:
+        self = super().__new__(cls, rate)
+        self.reason = reason
+        return self
+
+
+class _UnknownRateError(Exception):
+    """No rate can be vouched for."""
+
+
+def critical_learning_rate(make_optimizer: MakeOptimizer, loss_fn: LossFn, params: PyTree) -> CriticalRate:
+    """The rate above which the optimiser amplifies small errors at this point, for a model of any size.
+
+    With λ the sharpness, that is 2/λ for gradient descent, 2(1 + β)/λ for heavy ball, and 2/(λ − k₂) for
+    `cgd` at its setpoint. It is found from the optimiser's own step, not from a list of formulas.
+
+    Flat directions set no limit. Away from a stationary point, the answer is for a minimum of the same
+    curvature, and directions in which the loss curves down count as flat: moving along them is progress.
+
+    Args:
+        make_optimizer: `make_optimizer(rate)` returns an optax transformation, as `optax.sgd` does.
+        loss_fn: `loss_fn(params)` returns a real scalar.
+        params: Any pytree of real floating-point arrays. Half precision is widened to float32.
+
+    Returns:
+        A float with a `reason`. It is 0 if no rate is stable (a saddle, or a gain that pushes outward) and
+        `inf` if none is unstable (no curvature). It is NaN, with a warning, if there is no one limit, as
+        for Adam or a schedule.
+
+    Example:
+        >>> import optax, cgd_jax
+        >>> rate = cgd_jax.critical_learning_rate(lambda rate: optax.sgd(rate, momentum=0.9), lambda x: x**2, 0.0)
+        >>> print(f"{rate:.4f}")
+        1.9000
+        >>> cgd_jax.critical_learning_rate(optax.sgd, lambda x: -(x**2), 0.0).reason
+        'No rate is stable: this is a saddle or a maximum, with curvature down to -2.'
+    """
+    if not callable(make_optimizer):
+        raise TypeError(
+            "make_optimizer must be a function of the rate, such as optax.sgd or "
+            f"lambda rate: optax.sgd(rate, momentum=0.9), got {type(make_optimizer).__name__}."
+        )
+    landscape = Landscape(loss_fn, working_params(params))
+    try:
+        return _critical_rate(make_optimizer, landscape)
+    except _UnknownRateError as error:
+        warnings.warn(f"There is no critical rate to report. {error}", RuntimeWarning, stacklevel=2)
+        return CriticalRate(np.nan, str(error))
+
+
+def _critical_rate(make_optimizer: MakeOptimizer, landscape: Landscape) -> CriticalRate:
+    if np.isnan(landscape.highest):
+        raise _UnknownRateError("The Hessian is not finite here, or its largest eigenvalue was not found.")
+    curvature = abs(landscape.highest) or 1.0
+    first = 0.71 / curvature  # not a round number, at which two groups' rates might happen to agree
+    bowl = spectra.bowl_step(make_optimizer, landscape, first, curvature)
+    _check_has_limit(bowl, landscape, first, curvature)
+
+    if all(spectra.treats_all_alike(bowl.field(first, value)) for value in (0.0, curvature)):
+        spectrum = spectra.modal_spectrum(bowl, _lowest_that_counts(landscape, bowl, first), landscape.highest)
+    else:
+        spectrum = _general_spectrum(make_optimizer, landscape, bowl, first, curvature)
+    rate = _first_unstable_rate(spectrum, first, landscape.precision)
+    return CriticalRate(rate, _reason(rate, landscape, bowl.adaptive))
+
+
+def _check_has_limit(bowl: StepMap, landscape: Landscape, rate: float, curvature: float) -> None:
+    count = landscape.precision.count
+    field = bowl.field(rate, curvature)
+    objection = bowl.objection or field.roughness(count)
+    if objection:
+        raise _UnknownRateError(f"{objection} {_ADAPTIVE}" if bowl.adaptive else objection)
+    direction = probe(bowl.size)
+    if np.array_equal(field.slope(direction), bowl.field(rate, 0.0).slope(direction)):
+        raise _UnknownRateError("The update does not depend on the size of the gradient.")
+    if bowl.adaptive and not landscape.is_within_reach(curvature):
+        raise _UnknownRateError(_ADAPTIVE)
+
+
+def _pushes_outward(bowl: StepMap, rate: float, curvature: float) -> bool:
+    """Does the optimiser itself move a displaced parameter farther away, as a positive gain does where H = 0?"""
+    count = bowl.precision.count
+    direction = np.pad(probe(count), (0, bowl.size - count))
+    return bool((direction * bowl.field(rate, curvature).slope(direction) > 0).any())
+
+
+def _lowest_that_counts(landscape: Landscape, bowl: StepMap, rate: float) -> float:
+    if landscape.saddle_curvature or not _pushes_outward(bowl, rate, 0.0):
+        return landscape.saddle_curvature  # if a flat direction is harmless, the smallest eigenvalue is not needed
+    value, error = landscape.lowest
+    if np.isnan(value) or len({_pushes_outward(bowl, rate, max(end, 0.0)) for end in (value, value - error)}) > 1:
+        raise _UnknownRateError("The optimiser pushes outward, and the least curvature to resist it was not found.")
+    return max(value, 0.0)
+
+
+def _general_spectrum(
+    make_optimizer: MakeOptimizer, landscape: Landscape, bowl: StepMap, rate: float, curvature: float
+) -> Spectrum:
+    may_drift = landscape.saddle_curvature < 0 or any(_pushes_outward(bowl, rate, value) for value in (0.0, curvature))
+    if bowl.size > _PREFER_DENSE_UP_TO and not may_drift:
+        overshoot = Overshoot(bowl, landscape, curvature)
+        if overshoot.applies(rate):
+            return overshoot
+    if bowl.size > _DENSE_UP_TO:
+        cause = "a saddle or a gain pushes outward" if may_drift else "it couples them or keeps several buffers"
+        raise _UnknownRateError(
+            f"The optimiser treats parameters differently, and {cause}. That takes a dense Jacobian at each "
+            f"rate, which is limited to {_DENSE_UP_TO:,} rows."
+        )
+    spectrum = spectra.dense_spectrum(spectra.leveled_step(make_optimizer, landscape, rate))
+    # A real eigenvalue above 1 can then only be the loss curving down, which counts as flat.
+    return spectrum if may_drift else lambda rate: np.where((values := spectrum(rate)).real > 0, 0, values)
+
+
+def _first_unstable_rate(spectrum: Spectrum, first: float, precision: Precision) -> float:
+    spectrum = functools.cache(spectrum)
+
+    def noise(rate: float) -> float:
+        return precision.rounding * np.abs(spectrum(rate)).max() + np.finfo(float).tiny
+
+    def excess(rate: float) -> float:
+        """Positive if some mode grows. A neutral mode must not hide how close the others are to −1."""
+        values = spectrum(rate)
+        if not np.isfinite(values).all():
+            raise _UnknownRateError(f"The step's eigenvalues at rate {rate:.3g} are not finite, or were not found.")
+        excesses = growth(values, discrete=True) - noise(rate) * ((values.real > -1) | (values.imag != 0))
+        return excesses.max() if (excesses > 0).any() else max(-values.real.min() - 2, -2.0) - np.finfo(float).tiny
+
+    stable = excess(first) <= 0
+    rates = (first * (4.0 if stable else 0.25) ** np.arange(_FACTORS + 1)).tolist()
+    crossed = next((i for i, rate in enumerate(rates) if (excess(rate) <= 0) != stable), None)
+    if crossed is None:
+        return np.inf if stable else 0.0
+    low, high = sorted(rates[crossed - 1 : crossed + 1])
+    rate = scipy.optimize.root_scalar(excess, bracket=(low, high), xtol=2 * low * precision.eps).root
+    # Growth in proportion to the rate never ends: at small rates it only sinks below the noise.
+    overshoots = spectrum(rate).real.min() < -1.99
+    return rate if overshoots or growth(spectrum(rate / 2), discrete=True).max() < noise(rate) / 8 else 0.0
+
+
+def _reason(rate: float, landscape: Landscape, adaptive: bool) -> str:
+    if rate == 0:
+        if lowest := landscape.saddle_curvature:
+            return f"No rate is stable: this is a saddle or a maximum, with curvature down to {lowest:.6g}."
+        return "No rate is stable: the optimiser itself pushes outward, harder than the least curvature pulls back."
+    if rate == np.inf:
+        return f"No rate amplifies small errors here, where the sharpness is {landscape.highest:.6g}."
+    reason = f"Small errors grow above a rate of {rate:.6g}, where the sharpness is {landscape.highest:.6g}."
+    if adaptive:
+        return f"{reason} That is for a fresh state and a vanishing gradient. {_ADAPTIVE}"
+    if not landscape.is_within_reach(abs(landscape.highest)):
+        return (
+            f"{reason} The gradient is not zero (norm {landscape.gradient_norm:.3g}), so the limit will move as "
+            "training goes on, and directions of negative curvature count as flat."
+        )
+    return reason

@@ -1,0 +1,63 @@
+"""The stability of an optimiser's step at a point."""
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from cgd_jax.curvature.products import working_params
+from cgd_jax.run import LossFn, PyTree, Run
+from cgd_jax.stability.linearization import Precision, assess, check_concrete, check_dense_size
+from cgd_jax.stability.step_map import StepMap
+from cgd_jax.stability.verdicts import Stability
+
+
+def step_stability(
+    optimizer: optax.GradientTransformation, loss_fn: LossFn, params: PyTree, *, state: PyTree = None
+) -> Stability:
+    """Does the optimiser return to this point after a small disturbance?
+
+    The Jacobian is that of one whole step, (params, state) ↦ (params, state). For gradient descent it
+    is I − ηH, and for `cgd` it is I − η(H − 2K₁diag e − K₂). State that never changes, such as injected
+    hyperparameters, is left out, and so are counters.
+
+    The verdict is `inconclusive`, with the reason, if an eigenvalue lies on the unit circle and none
+    outside it, as at a minimum with flat directions. So it is if the step is not a fixed smooth map: Adam
+    at a zero gradient, a schedule, `MultiSteps`, a line search, `sign`.
+
+    Args:
+        optimizer: Any optax transformation.
+        loss_fn: `loss_fn(params)` returns a real scalar.
+        params: Any pytree of real floating-point arrays. Half precision is widened to float32.
+        state: The optimiser's state, such as a final `Run`'s `opt_state`. Defaults to a fresh one.
+
+    Raises:
+        ValueError: If parameters and state have over 2,048 entries. `critical_learning_rate` has no limit.
+
+    Example:
+        >>> import optax, cgd_jax
+        >>> print(cgd_jax.step_stability(optax.sgd(1.01), lambda x: x**2, 0.0))
+        unstable: Errors grow in 1 of 1 modes (spectral radius 1.02). The step overshoots: lower the learning rate.
+        >>> print(cgd_jax.step_stability(cgd_jax.cgd(1.01, k1=0.1, k2=0.1), lambda x: x**2, 0.0))
+        asymptotically_stable: Every small error decays (spectral radius 0.919).
+    """
+    check_concrete(params)
+    run = Run(loss_fn, working_params(params), optimizer)
+    if state is not None:
+        run = Run(loss_fn, run.params, optimizer, opt_state=_checked_state(state, run.opt_state))
+    precision = Precision.at(run.params)
+    check_dense_size(precision.count)
+    step = StepMap(lambda: run, (), precision)
+    check_dense_size(step.size)
+    field = step.field()
+    return assess(field, objection=step.objection or field.roughness(precision.count))
+
+
+def _checked_state(state: PyTree, fresh: PyTree) -> PyTree:
+    """`state` in the dtypes of a fresh one, or an error if it belongs to something else."""
+    shapes = [[jnp.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (state, fresh)]
+    if jax.tree.structure(state) != jax.tree.structure(fresh) or shapes[0] != shapes[1]:
+        raise ValueError(
+            "state does not belong to this optimiser and these parameters. "
+            f"Expected {jax.tree.map(jnp.shape, fresh)}, got {jax.tree.map(jnp.shape, state)}."
+        )
+    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, jnp.result_type(like)), state, fresh)

@@ -1,0 +1,81 @@
+"""The loss near a point: its gradient, and the two ends of its Hessian's spectrum."""
+
+import functools
+from typing import Literal
+
+import jax
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from cgd_jax.curvature.spectrum import eigenpairs
+from cgd_jax.curvature.tracing import TracedLoss, full_precision, trace_loss
+from cgd_jax.run import LossFn, PyTree
+from cgd_jax.stability.linearization import Precision, check_concrete, flatten, probe
+
+# The most Hessian-vector products to spend on the smallest eigenvalue.
+_SHORT_SEARCH, _LONG_SEARCH = 60, 1000
+
+
+class Landscape:
+    """What rates and gains depend on. It forms no matrix of a large problem, and finds each end only if asked.
+
+    An eigenvalue is NaN if it is not finite or was not found, and exactly zero if it is only rounding error.
+    """
+
+    def __init__(self, loss_fn: LossFn, params: PyTree) -> None:
+        check_concrete(params)
+        self.loss, self.params, self.precision = trace_loss(loss_fn, params), params, Precision.at(params)
+        direction = probe(self.precision.count).astype(flatten(params).dtype)
+        self.gradient, product = _gradient_and_product(self.loss, params, direction)
+        self.gradient_norm = float(np.linalg.norm(flatten(self.gradient).astype(float)))
+        # About the root mean square of the eigenvalues, and never above the largest magnitude.
+        self._typical = float(np.linalg.norm(np.asarray(product, float)) / np.linalg.norm(direction))
+
+    @functools.cached_property
+    def highest(self) -> float:
+        value, error = self._top
+        return np.nan if error else self._round(value)
+
+    @functools.cached_property
+    def lowest(self) -> tuple[float, float]:
+        """The smallest eigenvalue, and how far below that it may be: a network's lies in a crowd near zero."""
+        value, error = self._end("smallest", max_hvps=_LONG_SEARCH)
+        return (self._round(value) if error <= 1e-2 * self._scale else np.nan), error
+
+    @functools.cached_property
+    def saddle_curvature(self) -> float:
+        """The negative curvature if this is a saddle or a maximum, else 0. On a slope it is only the way onward."""
+        if self._typical <= self.highest and not self.is_within_reach(10 * self.highest):
+            return 0.0
+        # Unless the gradient is tiny, only strong negative curvature would count, and that is quickly found.
+        budget = _LONG_SEARCH if self.is_within_reach(0.01 * self.highest) else _SHORT_SEARCH
+        # Converged or not, the estimate is never below the truth.
+        value = self._round(self._end("smallest", max_hvps=budget)[0])
+        return value if value < 0 and (self.highest <= 0 or self.is_within_reach(-value)) else 0.0
+
+    def is_within_reach(self, curvature: float) -> bool:
+        """Would this much curvature cancel the gradient within a negligible distance?"""
+        return self.gradient_norm <= self.precision.reach * curvature
+
+    @functools.cached_property
+    def _top(self) -> tuple[float, float]:
+        return self._end("largest")
+
+    @property
+    def _scale(self) -> float:
+        return max(abs(self._top[0]), self._typical)
+
+    def _end(self, which: Literal["largest", "smallest"], **options: int) -> tuple[float, float]:
+        """An estimate, and its residual if it did not converge."""
+        pairs = eigenpairs(self.loss, self.params, which=which, **options)
+        return float(np.asarray(pairs.values)[0]), 0.0 if pairs.converged else float(np.asarray(pairs.residuals)[0])
+
+    def _round(self, value: float) -> float:
+        return 0.0 if abs(value) <= self.precision.rounding * self._scale else value
+
+
+@jax.jit
+def _gradient_and_product(loss: TracedLoss, params: PyTree, direction: jax.Array) -> tuple[PyTree, jax.Array]:
+    with full_precision():
+        gradient, product = jax.jvp(jax.grad(loss), (params,), (ravel_pytree(params)[1](direction),))
+    return gradient, ravel_pytree(product)[0]

@@ -1,0 +1,196 @@
+"""Linearise a flow or a step at a point, and decide how far the linearisation can be trusted."""
+
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from cgd_jax.run import PyTree
+from cgd_jax.stability.modes import Modes, sort_modes
+from cgd_jax.stability.verdicts import Stability, Verdict
+
+# All the eigenvalues and ranks of a larger unsymmetric matrix take minutes.
+DENSE_LIMIT = 2048
+
+NOT_FINITE = "The loss or the update has no finite derivative here, as √x and ‖x‖ have none at zero."
+NOT_SMOOTH = "The gradient or the update has a jump or a kink here, as sign and relu have at zero."
+
+
+@dataclasses.dataclass(frozen=True)
+class Precision:
+    """What can be resolved around a point, given its dtype and size."""
+
+    eps: float
+    count: int
+    magnitude: float
+
+    @classmethod
+    def at(cls, params: PyTree) -> "Precision":
+        leaves = [np.asarray(leaf) for leaf in jax.tree.leaves(params)]
+        return cls(
+            eps=max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves),
+            count=sum(leaf.size for leaf in leaves),
+            magnitude=max(float(np.abs(leaf).max(initial=1.0)) for leaf in leaves),
+        )
+
+    @property
+    def rounding(self) -> float:
+        """The error of a computed Jacobian or Hessian, relative to its norm."""
+        return self.eps * (16 + min(self.count, DENSE_LIMIT) ** 0.5)
+
+    @property
+    def reach(self) -> float:
+        """A point this close to an equilibrium stands for it. A converged run is seldom exactly on one."""
+        return max(self.eps**0.5, 1e-6) + 256 * self.eps * self.magnitude
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """F near a point z, for a flow z' = F(z) or a step z ← z + F(z). The parameters come first in z.
+
+    Attributes:
+        evaluate: `evaluate(offset, tangent)` gives F(z + offset), and its derivative along `tangent`.
+        units: The size of each entry of z, relative to a parameter's. Momentum and velocity grow with the
+            scale of the loss, and one tolerance can only serve the whole matrix once that is divided out.
+    """
+
+    evaluate: Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]
+    units: np.ndarray
+    precision: Precision
+    discrete: bool
+
+    def value(self, offset: np.ndarray | float = 0.0) -> np.ndarray:
+        """F(z + offset). Here and below, every vector is measured in `units`."""
+        return self.evaluate(offset * self.units, np.zeros_like(self.units))[0] / self.units
+
+    def slope(self, tangent: np.ndarray, offset: np.ndarray | float = 0.0) -> np.ndarray:
+        return self.evaluate(offset * self.units, tangent * self.units)[1] / self.units
+
+    def matrix(self, offset: np.ndarray | float = 0.0) -> np.ndarray:
+        """D = ∂F/∂z, a column at a time: one compilation and one product's memory serve every size."""
+        return np.stack([self.slope(column, offset) for column in np.eye(len(self.units))], axis=1)
+
+    def roughness(self, entries: int) -> str | None:
+        """Why the derivative does not predict F on both sides of z, over its first `entries`. None if it does.
+
+        Autodiff gives `sign` and `relu` a derivative at zero as well. Rounding and higher-order terms
+        spoil the prediction at some distances, but a jump or a kink spoils it at all of them.
+        """
+        direction = np.where(np.arange(len(self.units)) < entries, probe(len(self.units)), 0.0)
+        here, slope = self.value()[:entries], self.slope(direction)[:entries]
+        if not np.isfinite([here, slope]).all():
+            return NOT_FINITE
+        allowed = 0.02 * np.abs(slope).max() or self.precision.eps**0.5
+
+        def predicts(distance: float) -> bool:
+            quotient = (self.value(distance * direction)[:entries] - here) / distance
+            return bool(np.abs(quotient - slope).max() <= allowed)
+
+        longest = 8 * self.precision.eps**0.5 * self.precision.magnitude
+        distances = longest / 8.0 ** np.arange(8)
+        return None if any(predicts(distance) and predicts(-distance) for distance in distances) else NOT_SMOOTH
+
+
+def check_concrete(params: PyTree) -> None:
+    """Refuse to run under `jit` or `vmap`: verdicts and their reasons are worked out on the host."""
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
+        raise TypeError("The stability functions cannot run under jit or vmap. Call them in a loop, or use sharpness.")
+
+
+def check_dense_size(size: int) -> None:
+    """Refuse a Jacobian too large to analyse whole."""
+    if size > DENSE_LIMIT:
+        raise ValueError(
+            f"A dense Jacobian is limited to {DENSE_LIMIT:,} rows, and this one has at least {size:,}. "
+            "Use critical_learning_rate, or eigenpairs for the Hessian: neither forms a matrix."
+        )
+
+
+def flatten(tree: PyTree) -> np.ndarray:
+    """`ravel_pytree` on the host, where it compiles nothing."""
+    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def probe(size: int) -> np.ndarray:
+    """A fixed vector in general position, with no entry near zero."""
+    uniform = np.random.default_rng(0).uniform(-0.5, 0.5, size)
+    return uniform + np.copysign(0.5, uniform)
+
+
+def offset_to_root(matrix: np.ndarray, value: np.ndarray, precision: Precision) -> np.ndarray | None:
+    """Newton's step to the nearest zero of `value + matrix @ offset`, or None if there is none within reach."""
+    if not value.any():
+        return np.zeros_like(value)
+    left, singular, right = np.linalg.svd(matrix)
+    components, noise = left.T @ value, precision.rounding * singular[0]
+    reachable = (singular > noise) & (np.abs(components) <= precision.reach * singular)
+    if not (reachable | (np.abs(components) <= noise * precision.magnitude)).all():
+        return None
+    return -right[reachable].T @ (components[reachable] / singular[reachable])
+
+
+def assess(
+    field: Field,
+    find_root: Callable[[np.ndarray, np.ndarray, Precision], np.ndarray | None] = offset_to_root,
+    objection: str | None = None,
+) -> Stability:
+    """The verdicts on `field`. An `objection` says why its Jacobian, even if finite, proves nothing."""
+    value, matrix, precision = field.value(), field.matrix(), field.precision
+    residual = float(np.linalg.norm(value * field.units))
+    shift = float(field.discrete)
+    jacobian = matrix * np.outer(field.units, 1 / field.units) + shift * np.eye(len(matrix))
+
+    finite = np.isfinite(value).all() and np.isfinite(matrix).all()
+    if finite and objection is None:
+        offset = find_root(matrix, value, precision)
+    else:  # Newton's step means nothing, so only a clear move of the parameters counts.
+        offset = None if np.abs(value[: precision.count]).max() > precision.reach else np.zeros_like(value)
+    modes = sort_modes(matrix, _uncertainty(field, matrix, offset), field.discrete) if finite else None
+
+    if offset is None:
+        verdict = Verdict.not_an_equilibrium
+        reason = f"The state moves from here (residual {residual:.3g}), so there is nothing to stay near."
+    elif objection is not None or modes is None:
+        verdict = Verdict.inconclusive
+        reason = objection or NOT_FINITE
+    else:
+        verdict, reason = _conclude(modes, field.discrete)
+    if modes is None:
+        return Stability(verdict, None, reason, residual, jacobian, np.full(len(matrix), np.nan, complex), {})
+    blocks = {point + shift: sizes for point, sizes in modes.jordan_blocks.items()}
+    return Stability(verdict, modes.linear_verdict, reason, residual, jacobian, modes.eigenvalues + shift, blocks)
+
+
+def _uncertainty(field: Field, matrix: np.ndarray, offset: np.ndarray | None) -> float:
+    """How far `matrix` may be from the Jacobian at the equilibrium itself."""
+    uncertainty = field.precision.rounding * np.linalg.norm(matrix, 2)
+    if offset is not None and offset.any():
+        # Just beside the minimum of θ⁴ the curvature is positive, yet at it there is none. Newton's step
+        # removes at least half of such curvature, whatever the power.
+        change = np.nan_to_num(field.matrix(offset) - matrix, nan=np.abs(matrix).max())
+        uncertainty += 4 * np.linalg.norm(change, 2)
+    return float(uncertainty)
+
+
+def _conclude(modes: Modes, discrete: bool) -> tuple[Verdict, str]:
+    worst, total = modes.eigenvalues[0], len(modes.eigenvalues)
+    figure = f"spectral radius {abs(1 + worst):.6g}" if discrete else f"largest real part {worst.real:.6g}"
+    if modes.growing:
+        cause = ""
+        if discrete and worst.real < -1:
+            cause = " The step overshoots: lower the learning rate."
+        elif worst.imag == 0:
+            cause = " The state is pushed straight away, as it is from a saddle or a maximum."
+        return Verdict.unstable, f"Errors grow in {modes.growing} of {total} modes ({figure}).{cause}"
+    if not modes.marginal:
+        return Verdict.asymptotically_stable, f"Every small error decays ({figure})."
+    neutral = sum(modes.jordan_blocks.get(0.0, ()))
+    detail = f" The state is free to drift along {neutral} of them, as along a flat direction." if neutral else ""
+    if modes.largest_block > 1:
+        detail = f" A Jordan block of size {modes.largest_block} makes the linearised system unstable."
+    return Verdict.inconclusive, (
+        f"No mode grows exponentially, but the stability boundary holds {modes.marginal} of {total}, "
+        f"and there higher-order terms decide.{detail}"
+    )

@@ -1,0 +1,83 @@
+"""How close a large model is to overshooting, under an optimiser that treats its parameters differently.
+
+Masked weight decay, frozen layers and per-layer rates all act on each parameter separately. An error that
+flips sign at every step then solves (a − b ⊙ H)v = 0 for two vectors a and b, so the step overshoots once
+the Hessian preconditioned by a/b has an eigenvalue of 1. That is a symmetric problem. Arnoldi's iteration
+on the step itself needs no such structure, but took ten times as long on a million parameters.
+"""
+
+import types
+
+import jax
+import numpy as np
+import scipy.sparse.linalg
+from jax.flatten_util import ravel_pytree
+
+from cgd_jax.curvature.spectrum import eigenpairs
+from cgd_jax.stability.landscape import Landscape
+from cgd_jax.stability.linearization import Field, flatten, probe
+from cgd_jax.stability.step_map import StepMap
+
+
+class Overshoot:
+    """Called with a rate, gives one stand-in eigenvalue of D that passes −2 when the step starts to overshoot."""
+
+    def __init__(self, bowl: StepMap, landscape: Landscape, curvature: float) -> None:
+        self._bowl, self._landscape, self._curvature = bowl, landscape, curvature
+        self._ones = np.ones(landscape.precision.count)
+        self._weights = self._squares = np.zeros_like(self._ones)
+        self._start = None
+        self._value = np.nan
+
+    def applies(self, rate: float) -> bool:
+        """Does the step act on each parameter separately, linearly in its gradient, with one buffer at most?"""
+        direction = probe(len(self._ones))
+        flat, curved = (self._response(rate, value, self._ones) for value in (0.0, self._curvature))
+        between = self._response(rate, self._curvature / 2, direction) / direction
+        separate = np.allclose(between, (flat + curved) / 2, rtol=1e-3, atol=1e-5 * np.abs(curved).max())
+        return separate and self._bowl.size <= 2 * len(self._ones)
+
+    def __call__(self, rate: float) -> np.ndarray:
+        flat, curved = (self._response(rate, value, self._ones) for value in (0.0, self._curvature))
+        if flat.min() <= -2:  # weight decay overshoots even without the loss
+            return flat.min(keepdims=True)
+        weights = np.maximum(flat - curved, 0) / self._curvature / (2 + flat)
+        top = self._top_eigenvalue(weights) if weights.any() else 0.0
+        return np.minimum(flat.min(keepdims=True), -2 * top)
+
+    def _response(self, rate: float, curvature: float, error: np.ndarray) -> np.ndarray:
+        return _alternating_response(self._bowl.field(rate, curvature), error)
+
+    def _top_eigenvalue(self, weights: np.ndarray) -> float:
+        if np.array_equal(weights > 0, self._weights > 0):
+            # Between rates the weights mostly just scale. The last eigenvector then serves, to second order.
+            ratios = self._weights[weights > 0] / weights[weights > 0]
+            if np.ptp(ratios) <= 1e-3 * ratios.min():
+                return self._value / np.sum(self._squares[weights > 0] * ratios)
+        params = self._landscape.params
+        with np.errstate(divide="ignore"):  # a frozen parameter is infinitely stiff
+            stiffness = _unravel_like(params, (1 / weights).astype(flatten(params).dtype))
+        pairs = eigenpairs(self._landscape.loss, params, start=self._start, preconditioner=stiffness)
+        self._weights, self._start, self._squares = weights, pairs.vectors, flatten(pairs.vectors).astype(float) ** 2
+        self._squares /= self._squares.sum()
+        self._value = float(np.asarray(pairs.values)[0]) if pairs.converged else np.nan
+        return self._value
+
+
+def _alternating_response(field: Field, error: np.ndarray) -> np.ndarray:
+    """The update for an error in the parameters that flips sign at every step, once the buffers flip with it."""
+    count, buffers = len(error), len(field.units) - len(error)
+    direct, drive = np.split(field.slope(np.pad(error, (0, buffers))), [count])
+    if not drive.any():
+        return direct
+
+    def resistance(state: np.ndarray) -> np.ndarray:
+        return 2 * state + field.slope(np.pad(state, (count, 0)))[count:]
+
+    # This takes as many iterations as there are different momenta.
+    operator = types.SimpleNamespace(shape=(buffers, buffers), dtype=drive.dtype, matvec=resistance)
+    state, failed = scipy.sparse.linalg.gmres(operator, -drive, rtol=field.precision.rounding, restart=8, maxiter=4)
+    return np.full(count, np.nan) if failed else direct + field.slope(np.pad(state, (count, 0)))[:count]
+
+
+_unravel_like = jax.jit(lambda params, flat: ravel_pytree(params)[1](flat))

@@ -1,0 +1,68 @@
+"""The paper's three differential equations, as vector fields on a flat state."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.flatten_util import ravel_pytree
+
+from cgd_jax.curvature.products import working_params
+from cgd_jax.curvature.tracing import TracedLoss, full_precision, trace_loss
+from cgd_jax.gains import Gain, apply_gain, check_finite, is_function, offset_from
+from cgd_jax.run import LossFn, PyTree
+from cgd_jax.stability.linearization import check_concrete
+
+
+class System(NamedTuple):
+    """A loss with its controller. A state of n entries is θ, and one of 2n is (θ, θ')."""
+
+    loss: TracedLoss
+    params: PyTree
+    k1: Gain
+    k2: Gain
+    setpoint: PyTree
+
+
+def make_system(loss_fn: LossFn, params: PyTree, k1: Gain, k2: Gain, setpoint: PyTree, order: int) -> System:
+    """A `System`, or an error that names the argument that does not fit."""
+    check_concrete(params)
+    params = working_params(params)
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 (gradient flow) or 2 (the lifted or controlled system), got {order!r}.")
+    for name, gain in (("k1", k1), ("k2", k2)):
+        if is_function(gain, params):
+            raise TypeError(f"{name} must be constant: the theory of the flow does not cover a schedule.")
+        check_finite(name, gain)
+        if order == 1 and any(jnp.any(jnp.asarray(leaf)) for leaf in jax.tree.leaves(gain)):
+            raise ValueError(f"Gradient flow has no controller, but {name} is not zero. Use order=2.")
+    if setpoint is not None:
+        check_finite("setpoint", setpoint)
+    return System(trace_loss(loss_fn, params), params, k1, k2, setpoint)
+
+
+@jax.jit
+def vector_field(system: System, state: jax.Array) -> jax.Array:
+    """θ' = −∇L for the state θ (Eq. 1), and (θ', −(H + K₂)θ' − K₁e) for the state (θ, θ') (Eq. 3 and 4)."""
+    flat, unravel = ravel_pytree(system.params)
+    params = unravel(state[: flat.size])
+    with full_precision():
+        if state.size == flat.size:
+            return -ravel_pytree(jax.grad(system.loss)(params))[0]
+        velocity = unravel(state[flat.size :])
+        curvature = jax.jvp(jax.grad(system.loss), (params,), (velocity,))[1]
+    damping = apply_gain("k2", system.k2, velocity)
+    stiffness = apply_gain("k1", system.k1, offset_from(system.setpoint, params))
+    force = sum(ravel_pytree(term)[0] for term in (curvature, damping, stiffness))
+    return jnp.concatenate([state[flat.size :], -force])
+
+
+@jax.jit
+def linearized_field(system: System, state: jax.Array, tangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`vector_field`, and its derivative along `tangent`."""
+    return jax.jvp(lambda z: vector_field(system, z), (state,), (tangent,))
+
+
+@jax.jit
+def loss_at(system: System, position: jax.Array) -> jax.Array:
+    """The loss at flattened parameters."""
+    return system.loss(ravel_pytree(system.params)[1](position))
