@@ -26,9 +26,11 @@ def outcomes(problem: ToyProblem) -> xr.Dataset:
     grid = {"center": [0.0, SHIFT.value], "eta": np.geomspace(MIN_ETA.value, MAX_ETA.value, RATES.value)}
     gains = {"k": np.linspace(0, MAX_GAIN.value, GAINS.value)}
     variables = {}
-    for optimizer, axes in {"sgd": grid, "cgd": grid | gains, "stabilize": grid}.items():
+    for optimizer, axes in {"cgd": grid | gains, "stabilize": grid}.items():
         result = sweep(functools.partial(problem.make_run, optimizer=optimizer), axes, STEPS.value)
         variables |= {f"{optimizer}_{name}": result[name] for name in ("outcome", "loss")}
+    # With no gain, cgd is gradient descent.
+    variables |= {f"sgd_{name}": variables[f"cgd_{name}"].isel(k=0, drop=True) for name in ("outcome", "loss")}
     return xr.Dataset(variables)
 
 
