@@ -6,80 +6,118 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.control.probe import Search
+from cgd_jax.control.probe import NEWTON, Point, Search
 
-_TARGET = 0.25
-_PACE = 2.0
-_FASTEST = 0.3
-_SMOOTHING = 0.1
-_FADE = 0.95
-_ALLOW = 2.0
-_WORST_CUT = 0.5
-_SPELL = 20
-_JAMMED = 1 / 16
+_SMOOTHING = 0.1  # of the running means
+_SPELL = 20  # steps for which one piece of evidence counts
+_FIRST_SCALE = 0.25  # of the first step that passes, since momentum has yet to build up
+_THRASHING = 0.2  # mean bend over mean descent at which momentum under noise does more harm than good
+_OPTIMISM = 0.2  # a step that is neither long nor short grows, or long runs would anneal too soon
+_JAMMED = 1 / 16  # of the scale: secant steps so much shorter have met a kink, not curvature
 
 
 class Governor(NamedTuple):
     """What the loop remembers. All are scalars."""
 
-    scale: jax.Array  # the multiple of the base's step to take; 1 until a step fails
-    engaged_for: jax.Array  # steps since one failed, or 0 while the base runs free
-    allowance: jax.Array  # the bend that is excused by recent descents
+    engaged_for: jax.Array  # steps since the base first failed, or 0 while it runs free
+    noisy_for: jax.Array  # steps for which the batch is still taken to change
+    jammed_for: jax.Array  # steps until secants are tried again
+    calm_for: jax.Array  # secant steps in a row at which the base's own rate would have done
+    scale: jax.Array  # the multiple of the base's step to take
+    last_share: jax.Array
+    allowance: jax.Array  # the bend that recent descents excuse
     mean_descent: jax.Array
+    mean_gross: jax.Array
     mean_bend: jax.Array
+    usual_gain: jax.Array  # mean size of `gain` in `after_scaled_step`
     expected: jax.Array  # the loss at the next step, if the batch is the same
     tolerance: jax.Array  # how near to `expected` counts as the same
-    secants_off_for: jax.Array
-    calm_for: jax.Array  # secant steps in a row at which the base's own rate would have done
 
 
-def free_governor(zero: jax.Array) -> Governor:
-    """The governor at the start, with numbers of the type of `zero`."""
-    counts = {name: jnp.int32(0) for name in ("engaged_for", "secants_off_for", "calm_for")}
-    numbers = {name: jnp.zeros_like(zero) for name in Governor._fields if name not in counts}
-    return Governor(**counts, **numbers)._replace(scale=zero + 1, tolerance=jnp.full_like(zero, jnp.inf))
-
-
-def notice_batch(governor: Governor, value: jax.Array) -> Governor:
-    """Turn secants off for a spell if the loss is not the one measured here at the last step."""
-    repeats = jnp.abs(value - governor.expected) <= governor.tolerance
-    return governor._replace(secants_off_for=jnp.where(repeats, jnp.maximum(governor.secants_off_for - 1, 0), _SPELL))
-
-
-def after_scaled_step(governor: Governor, search: Search) -> Governor:
-    """Steer the scale so that the steps bend by `_TARGET` of their descent on average."""
-    trial, engaged = search.trial, governor.engaged_for > 0
-    weight = jnp.where(engaged, _SMOOTHING, 1)
-    descent = governor.mean_descent + weight * (trial.descent - governor.mean_descent)
-    bend = governor.mean_bend + weight * (trial.bend - governor.mean_bend)
-    error = jnp.where(bend > 0, jnp.clip(jnp.log(_TARGET * jnp.abs(descent) / bend), -1, 1), 1)
-    pace = jnp.minimum(_FASTEST, _PACE / jnp.maximum(governor.engaged_for, 1))
-    steered = governor.scale * jnp.exp(pace * error) * jnp.maximum(search.share, _WORST_CUT)
-    scale = jnp.minimum(jnp.where(engaged, steered, search.share), 1)
-    return governor._replace(
-        scale=scale,
-        engaged_for=jnp.where(scale < 1, optax.safe_increment(governor.engaged_for), 0),
-        allowance=_allowance(governor, search, 1),
-        mean_descent=descent,
-        mean_bend=bend,
+def free_governor(dtype: jnp.dtype) -> Governor:
+    """The governor at the start. No two fields share a buffer, so that the state can be donated."""
+    starts = {"scale": 1, "last_share": 1, "tolerance": jnp.inf}
+    return Governor(
+        *(jnp.full((), starts.get(name, 0), jnp.int32 if name.endswith("_for") else dtype) for name in Governor._fields)
     )
 
 
-def after_secant_step(governor: Governor, search: Search, multiple: jax.Array) -> Governor:
+def notice_batch(governor: Governor, point: Point) -> Governor:
+    """The batch has changed if the loss is not the one measured here at the last step."""
+    repeats = jnp.abs(point.value - governor.expected) <= governor.tolerance
+    return governor._replace(noisy_for=jnp.where(repeats, jnp.maximum(governor.noisy_for - 1, 0), _SPELL))
+
+
+def after_any_step(governor: Governor, point: Point, search: Search, stretch: jax.Array) -> Governor:
+    """Update the running means. A scaled step would have been `stretch` times as long as this one."""
+    trial = search.trial
+    # Momentum's swings and the chatter at a kink bend no more than recent steps descended. An unstable
+    # mode climbs at every step, so it earns nothing while its bend grows.
+    earned = jnp.where(trial.bend < trial.descent, 2 * stretch * trial.descent, 0)
+    return governor._replace(
+        allowance=jnp.maximum(0.95 * governor.allowance, earned),
+        mean_descent=_blend(governor.mean_descent, trial.descent),
+        mean_gross=_blend(governor.mean_gross, trial.gross),
+        mean_bend=_blend(governor.mean_bend, trial.bend),
+        expected=trial.value,
+        tolerance=point.rounding / 2 + trial.gross / 1000,
+    )
+
+
+def after_scaled_step(governor: Governor, search: Search, gain: jax.Array) -> Governor:
+    """Engage if the base has failed, and then steer the scale by `gain`: positive if longer steps would pay."""
+    engaged, noisy, cut = governor.engaged_for > 0, governor.noisy_for > 0, search.share < 1
+    age = jnp.maximum(governor.engaged_for, 1)
+    usual_gain = _blend(governor.usual_gain, jnp.abs(gain), jnp.maximum(_SMOOTHING, 1 / age))
+    signal = jnp.nan_to_num(gain / usual_gain)
+    # The pace falls as 3/t, so on a repeated batch the scale falls no faster than 1/t. The steps then
+    # still add up to any distance, which is what carries a run along a kink.
+    error = jnp.where(noisy, _noisy_error(governor, signal), jnp.clip(signal, -1 / 3, 1 / 3))
+    one_odd_batch = noisy & (governor.last_share == 1)
+    steered = jnp.exp(jnp.minimum(0.1, 3 / age) * error) * jnp.where(one_odd_batch, 1, jnp.maximum(search.share, 0.5))
+    failed = cut | (noisy & _thrashing(governor))
+    factor = jnp.where(engaged, steered, jnp.where(failed, _FIRST_SCALE * search.share, 1))
+    scale = jnp.minimum(factor * governor.scale, 1)
+    # The means are restated at the new scale, or their lag would wind the loop up.
+    ratio = scale / governor.scale / jnp.where(engaged, 1, search.share)
+    return governor._replace(
+        engaged_for=jnp.where(engaged | failed, optax.safe_increment(governor.engaged_for), 0),
+        jammed_for=jnp.maximum(governor.jammed_for - 1, 0),
+        scale=scale,
+        last_share=search.share,
+        mean_descent=ratio * governor.mean_descent,
+        mean_gross=ratio * governor.mean_gross,
+        mean_bend=ratio**2 * governor.mean_bend,
+        usual_gain=usual_gain,
+    )
+
+
+def after_secant_step(governor: Governor, multiple: jax.Array) -> Governor:
     """Let go once the base's own rate would do, and fall back on scaling if the secants have jammed."""
-    multiple = multiple * search.share
     calm_for = jnp.where(multiple >= 1, governor.calm_for + 1, 0)
     released = calm_for >= _SPELL
     return governor._replace(
-        scale=jnp.where(released, 1, governor.scale),
         engaged_for=jnp.where(released, 0, optax.safe_increment(governor.engaged_for)),
-        allowance=_allowance(governor, search, jnp.maximum(governor.scale / multiple, 1)),
-        secants_off_for=jnp.where(multiple < _JAMMED * governor.scale, _SPELL, 0),
+        jammed_for=jnp.where(multiple < _JAMMED * governor.scale, _SPELL, 0),
         calm_for=jnp.where(released, 0, calm_for),
+        scale=jnp.where(released, 1, governor.scale),
     )
 
 
-def _allowance(governor: Governor, search: Search, stretch: jax.Array | int) -> jax.Array:
-    trial = search.trial
-    earned = jnp.where(trial.bend < trial.descent, _ALLOW * stretch * trial.descent, 0)
-    return jnp.maximum(_FADE * governor.allowance, earned)
+def _thrashing(governor: Governor) -> jax.Array:
+    """Whether a minibatch run that does not diverge is still spending its steps on fitting noise."""
+    # In few dimensions the mean descent is often near zero by chance; about half the gross is its usual size.
+    descent = jnp.maximum(governor.mean_descent, governor.mean_gross / 2)
+    has_momentum = governor.mean_gross > 1.2 * governor.mean_descent
+    return governor.mean_bend > jnp.where(has_momentum, _THRASHING, NEWTON) * descent
+
+
+def _noisy_error(governor: Governor, signal: jax.Array) -> jax.Array:
+    """Follow the signal, but never past the batches' mean Newton step."""
+    error = jnp.clip(signal, -3, 3) + _OPTIMISM
+    excess = governor.mean_bend / (NEWTON * jnp.abs(governor.mean_descent))
+    return jnp.where(excess > 1, jnp.minimum(error, 0) - jnp.minimum(jnp.log(excess), 1) / 2, error)
+
+
+def _blend(mean: jax.Array, sample: jax.Array, weight: jax.Array | float = _SMOOTHING) -> jax.Array:
+    return mean + weight * (sample - mean)

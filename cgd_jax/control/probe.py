@@ -42,6 +42,7 @@ class Search(NamedTuple):
     share: jax.Array
     trial: Trial
     trials: jax.Array
+    at_kink: jax.Array
 
 
 def widen(x: jax.Array) -> jax.Array:
@@ -57,6 +58,11 @@ def dot(a: PyTree, b: PyTree, each: Callable[[jax.Array], jax.Array] = jnp.posit
 def scaled(factor: jax.Array, tree: PyTree) -> PyTree:
     """`factor * tree` in each leaf's dtype. Zero times infinity is zero."""
     return jax.tree.map(lambda x: jnp.where(factor == 0, 0, factor * widen(x)).astype(x.dtype), tree)
+
+
+def add(tree: PyTree, factor: jax.Array | int, other: PyTree) -> PyTree:
+    """`tree + factor * other` in the dtypes of `tree`."""
+    return jax.tree.map(lambda x, y: (x + factor * widen(y)).astype(x.dtype), tree, other)
 
 
 def point_at(value_fn: Callable[[PyTree], jax.Array], params: PyTree, value: jax.Array, grad: PyTree) -> Point:
@@ -77,21 +83,24 @@ def backtrack(point: Point, step: PyTree, allowance: jax.Array) -> Search:
     def passed(search: Search) -> jax.Array:
         trial = search.trial
         budget = jnp.where(search.trials == 1, jnp.maximum(_EDGE * trial.gross, allowance), _RETRY * _slope(trial))
-        return jnp.isfinite(trial.bend) & (trial.bend <= budget)
+        return jnp.isfinite(trial.bend) & ((trial.bend <= budget) | search.at_kink)
 
     def try_shorter(search: Search) -> Search:
         newton = jnp.nan_to_num(NEWTON * _slope(search.trial) / search.trial.bend)
         # A saturated loss looks only a little too long at every length, so later cuts are deeper.
         cut = jnp.clip(newton, 1 / 32, jnp.where(search.trials < 3, 0.5, 0.25))
         share = jnp.where(search.trials == 0, 1, search.share * cut)
-        return Search(share, _measure(point, scaled(share, step)), search.trials + 1)
+        trial = _measure(point, scaled(share, step))
+        # From a kink the bend shrinks only as fast as the step, so no length would pass: take a harmless one.
+        at_kink = (trial.bend > 0.9 * cut * search.trial.bend) & (trial.bend < jnp.abs(point.value) / 100)
+        return Search(share, trial, search.trials + 1, at_kink)
 
     # The first trial is inside the loop too, so that the loss is compiled only once.
     unknown = jnp.full_like(point.value, jnp.nan)
     search = jax.lax.while_loop(
         lambda search: ~passed(search) & (search.trials < _MAX_TRIALS) & jnp.isfinite(point.rounding),
         try_shorter,
-        Search(unknown, Trial(*[unknown] * 5), jnp.int32(0)),
+        Search(unknown, Trial(*[unknown] * 5), jnp.int32(0), jnp.array(False)),
     )
     return search._replace(share=jnp.where(passed(search), search.share, 0))
 

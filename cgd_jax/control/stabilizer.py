@@ -9,9 +9,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.control.governor import Governor, after_scaled_step, after_secant_step, free_governor, notice_batch
+from cgd_jax.control.governor import (
+    Governor,
+    after_any_step,
+    after_scaled_step,
+    after_secant_step,
+    free_governor,
+    notice_batch,
+)
 from cgd_jax.control.probe import Point, Search, backtrack, dot, point_at, scaled
-from cgd_jax.control.secants import Secants, close_pair, no_secants, odd_part, open_pair, same, secant_step
+from cgd_jax.control.proposals import Trail, empty_trail, propose
 from cgd_jax.run import LossFn, PyTree, real_params, scalar_loss
 
 _CALL = "tx.update(grads, state, params, value_fn=lambda params: loss(params, batch))"
@@ -50,8 +57,7 @@ class StabilizeState(NamedTuple):
 
     base_state: optax.OptState
     governor: Governor
-    secants: Secants
-    secants_known: jax.Array  # pairs, the open one included, that belong to the present batch
+    trail: Trail
     report: StabilizeReport
 
 
@@ -65,9 +71,10 @@ def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> op
 
     def init(params: PyTree) -> StabilizeState:
         arrays = real_params(params)
-        zero = jnp.zeros((), jnp.result_type(jnp.float32, *jax.tree.leaves(arrays)))
-        report = StabilizeReport(*(jnp.int32(0) for _ in range(4)), zero + 1, zero + 0, zero + 0)
-        return StabilizeState(base.init(params), free_governor(zero), no_secants(arrays, memory), jnp.int32(0), report)
+        dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(arrays))
+        counts = (jnp.zeros((), jnp.int32) for _ in range(4))
+        report = StabilizeReport(*counts, jnp.ones((), dtype), jnp.zeros((), dtype), jnp.zeros((), dtype))
+        return StabilizeState(base.init(params), free_governor(dtype), empty_trail(arrays, memory), report)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, *, value_fn: LossFn | None = None, **extra: Any
@@ -76,10 +83,10 @@ def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> op
         extra |= {"value_fn": value_fn, "value": point.value, "grad": point.grad}
 
         def base_update(grad: PyTree, params: PyTree) -> tuple[PyTree, optax.OptState]:
-            step, base_state = base.update(optax.tree.cast_like(grad, updates), state.base_state, params, **extra)
-            return optax.tree.cast_like(step, point.params), base_state
+            step, base_state = base.update(grad, state.base_state, params, **extra)
+            return _like(params, step), base_state
 
-        return _update(base_update, jax.tree.map(jnp.asarray, updates), state, point)
+        return _update(base_update, updates, state, point)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -99,7 +106,7 @@ def stabilize_report(state: optax.OptState) -> StabilizeReport:
     reports = [node for node in nodes if isinstance(node, StabilizeReport)]
     if len(reports) != 1:
         raise ValueError(f"Expected the state of one stabilize(...), but found {len(reports)}.")
-    return jax.tree.unflatten(jax.tree.structure(StabilizeReport(*range(7))), jax.tree.leaves(reports[0]))
+    return reports[0]
 
 
 def _point(updates: PyTree, params: PyTree, value_fn: LossFn | None, extra: dict[str, Any]) -> Point:
@@ -114,7 +121,7 @@ def _point(updates: PyTree, params: PyTree, value_fn: LossFn | None, extra: dict
     loss = scalar_loss(functools.partial(value_fn, **{name: extra[name] for name in named if name in extra}))
     params, value, grad = real_params(params), extra.get("value"), extra.get("grad")
     value = loss(params) if value is None else scalar_loss(lambda _: value)(params)
-    return point_at(loss, params, value, jax.tree.map(jnp.asarray, updates if grad is None else grad))
+    return point_at(loss, params, value, _like(params, updates if grad is None else grad))
 
 
 def _update(
@@ -124,37 +131,22 @@ def _update(
     point: Point,
 ) -> tuple[PyTree, StabilizeState]:
     base_step, base_state = base_update(updates, point.params)
-    governor = notice_batch(state.governor, point.value)
-    finite = jnp.isfinite(point.rounding)
-    learning = finite & (governor.engaged_for > 0) & (governor.secants_off_for == 0)
-    step, multiple, secants = scaled(governor.scale, base_step), jnp.zeros_like(governor.scale), state.secants
-
-    def with_secants() -> tuple[PyTree, jax.Array, Secants]:
-        def step_for(grad: PyTree, params: PyTree = point.params) -> PyTree:
-            return base_update(grad, params)[0]
-
-        closed = close_pair(state.secants, point.params, point.grad)
-        newton, multiple = secant_step(closed, state.secants_known, point.grad, functools.partial(odd_part, step_for))
-        # A pull on the parameters, such as weight decay, is not in the loss, and Newton steps would undo it.
-        no_pull = same(step_for(updates), step_for(updates, optax.tree.zeros_like(point.params)))
-        multiple = jnp.where(no_pull, multiple, 0).astype(governor.scale.dtype)
-        return optax.tree.where(multiple > 0, newton, step), multiple, open_pair(closed, point.params, point.grad)
-
-    if secants.moves:
-        step, multiple, secants = jax.lax.cond(learning, with_secants, lambda: (step, multiple, secants))
-    search = backtrack(point, step, jnp.where(multiple > 0, 0, governor.allowance))
-    steered = optax.tree.where(
-        multiple > 0, after_secant_step(governor, search, multiple), after_scaled_step(governor, search)
-    )._replace(expected=search.trial.value, tolerance=point.rounding / 2 + search.trial.gross / 1000)
-    scale = search.share * jnp.where(multiple > 0, multiple, governor.scale)
-    new_state = StabilizeState(
-        optax.tree.where(finite, base_state, state.base_state),
-        optax.tree.cast_like(optax.tree.where(search.share > 0, steered, state.governor), state.governor),
-        secants,
-        jnp.where(learning, jnp.minimum(state.secants_known + 1, len(secants.moves)), 0),
+    governor = notice_batch(state.governor, point)
+    proposal = propose(base_step, lambda *args: base_update(*args)[0], point, governor, state.trail)
+    by_secants = proposal.multiple > 0
+    search = backtrack(point, proposal.step, jnp.where(by_secants, 0, governor.allowance))
+    scale = search.share * jnp.where(by_secants, proposal.multiple, governor.scale)
+    stretch = jnp.where(by_secants, jnp.maximum(governor.scale / scale, 1), 1)
+    governor = after_any_step(governor, point, search, stretch)
+    governor = optax.tree.where(
+        by_secants, after_secant_step(governor, scale), after_scaled_step(governor, search, proposal.gain)
+    )
+    return scaled(search.share, proposal.step), StabilizeState(
+        optax.tree.where(jnp.isfinite(point.rounding), base_state, state.base_state),
+        optax.tree.where(search.share > 0, governor, state.governor),
+        proposal.trail,
         _record(state.report, point, search, scale),
     )
-    return scaled(search.share, step), new_state
 
 
 def _record(report: StabilizeReport, point: Point, search: Search, scale: jax.Array) -> StabilizeReport:
@@ -164,7 +156,7 @@ def _record(report: StabilizeReport, point: Point, search: Search, scale: jax.Ar
     def counted(count: jax.Array, happened: jax.Array) -> jax.Array:
         return jnp.where(happened, optax.safe_increment(count), count)
 
-    recorded = StabilizeReport(
+    return StabilizeReport(
         steps=optax.safe_increment(report.steps),
         repaired=counted(report.repaired, finite & (scale != 1)),
         skipped=counted(report.skipped, ~finite),
@@ -173,4 +165,7 @@ def _record(report: StabilizeReport, point: Point, search: Search, scale: jax.Ar
         effective_rate=jnp.where(moved, trial.length / jnp.sqrt(dot(point.grad, point.grad)), 0),
         curvature=jnp.where(moved, 2 * trial.bend / trial.length / trial.length, report.curvature),
     )
-    return optax.tree.cast_like(recorded, report)
+
+
+def _like(params: PyTree, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, leaf: jnp.asarray(leaf, x.dtype), params, tree)
