@@ -19,6 +19,7 @@ _JAMMED = 1 / 16  # of the scale: secant steps so much shorter have met a kink, 
 class Governor(NamedTuple):
     """What the loop remembers. All are scalars."""
 
+    moved_for: jax.Array  # steps taken in all
     engaged_for: jax.Array  # steps since the base first failed, or 0 while it runs free
     noisy_for: jax.Array  # steps for which the batch is still taken to change
     jammed_for: jax.Array  # steps until secants are tried again
@@ -29,6 +30,8 @@ class Governor(NamedTuple):
     mean_descent: jax.Array
     mean_gross: jax.Array
     mean_bend: jax.Array
+    recent_value: jax.Array  # mean loss of the last few steps
+    past_value: jax.Array  # mean loss of about the last quarter of the run
     usual_gain: jax.Array  # mean size of `gain` in `after_scaled_step`
     expected: jax.Array  # the loss at the next step, if the batch is the same
     tolerance: jax.Array  # how near to `expected` counts as the same
@@ -50,11 +53,14 @@ def notice_batch(governor: Governor, point: Point) -> Governor:
 
 def after_any_step(governor: Governor, point: Point, search: Search, stretch: jax.Array) -> Governor:
     """Update the running means. A scaled step would have been `stretch` times as long as this one."""
-    trial = search.trial
+    trial, horizon = search.trial, 4 / (governor.moved_for + 4.0).astype(point.value.dtype)
     # Momentum's swings and the chatter at a kink bend no more than recent steps descended. An unstable
     # mode climbs at every step, so it earns nothing while its bend grows.
     earned = jnp.where(trial.bend < trial.descent, 2 * stretch * trial.descent, 0)
     return governor._replace(
+        moved_for=optax.safe_increment(governor.moved_for),
+        recent_value=_blend(governor.recent_value, point.value, jnp.maximum(_SMOOTHING, horizon)),
+        past_value=_blend(governor.past_value, point.value, horizon),
         allowance=jnp.maximum(0.95 * governor.allowance, earned),
         mean_descent=_blend(governor.mean_descent, trial.descent),
         mean_gross=_blend(governor.mean_gross, trial.gross),
@@ -64,18 +70,16 @@ def after_any_step(governor: Governor, point: Point, search: Search, stretch: ja
     )
 
 
-def after_scaled_step(governor: Governor, search: Search, gain: jax.Array) -> Governor:
+def after_scaled_step(governor: Governor, point: Point, search: Search, gain: jax.Array) -> Governor:
     """Engage if the base has failed, and then steer the scale by `gain`: positive if longer steps would pay."""
     engaged, noisy, cut = governor.engaged_for > 0, governor.noisy_for > 0, search.share < 1
     age = jnp.maximum(governor.engaged_for, 1)
     usual_gain = _blend(governor.usual_gain, jnp.abs(gain), jnp.maximum(_SMOOTHING, 1 / age))
     signal = jnp.nan_to_num(gain / usual_gain)
-    # The pace falls as 3/t, so on a repeated batch the scale falls no faster than 1/t. The steps then
-    # still add up to any distance, which is what carries a run along a kink.
-    error = jnp.where(noisy, _noisy_error(governor, signal), jnp.clip(signal, -1 / 3, 1 / 3))
+    error = jnp.where(noisy, _noisy_error(governor, signal), _repeated_error(governor, point, signal))
     one_odd_batch = noisy & (governor.last_share == 1)
     steered = jnp.exp(jnp.minimum(0.1, 3 / age) * error) * jnp.where(one_odd_batch, 1, jnp.maximum(search.share, 0.5))
-    failed = cut | (noisy & _thrashing(governor))
+    failed = cut | jnp.where(noisy, _thrashing(governor), _cycling(governor, point))
     factor = jnp.where(engaged, steered, jnp.where(failed, _FIRST_SCALE * search.share, 1))
     scale = jnp.minimum(factor * governor.scale, 1)
     # The means are restated at the new scale, or their lag would wind the loop up.
@@ -92,9 +96,9 @@ def after_scaled_step(governor: Governor, search: Search, gain: jax.Array) -> Go
     )
 
 
-def after_secant_step(governor: Governor, multiple: jax.Array) -> Governor:
+def after_secant_step(governor: Governor, multiple: jax.Array, base_is_shorter: jax.Array) -> Governor:
     """Let go once the base's own rate would do, and fall back on scaling if the secants have jammed."""
-    calm_for = jnp.where(multiple >= 1, governor.calm_for + 1, 0)
+    calm_for = jnp.where((multiple >= 1) & base_is_shorter, governor.calm_for + 1, 0)
     released = calm_for >= _SPELL
     return governor._replace(
         engaged_for=jnp.where(released, 0, optax.safe_increment(governor.engaged_for)),
@@ -110,6 +114,22 @@ def _thrashing(governor: Governor) -> jax.Array:
     descent = jnp.maximum(governor.mean_descent, governor.mean_gross / 2)
     has_momentum = governor.mean_gross > 1.2 * governor.mean_descent
     return governor.mean_bend > jnp.where(has_momentum, _THRASHING, NEWTON) * descent
+
+
+def _cycling(governor: Governor, point: Point) -> jax.Array:
+    """Whether a run on one batch swings to and fro and no longer gets anywhere."""
+    swings = governor.mean_bend > jnp.maximum(governor.mean_gross / 4, 10 * point.rounding)
+    stalled = governor.past_value - governor.recent_value < governor.mean_bend / 100
+    return swings & stalled & (governor.moved_for > 5 * _SPELL)
+
+
+def _repeated_error(governor: Governor, point: Point, signal: jax.Array) -> jax.Array:
+    """Follow the signal; but at a kink, where steps chatter at any scale, grow as long as the loss falls.
+
+    At a pace of 3/t, an error of −1/3 lowers the scale as 1/t, so the steps still add up to any distance.
+    """
+    progress = jnp.nan_to_num((governor.past_value - point.value) / jnp.abs(governor.mean_bend))
+    return jnp.where(governor.jammed_for > 0, jnp.clip(progress, -1, 1) - 1 / 3, jnp.clip(signal, -1 / 3, 1 / 3))
 
 
 def _noisy_error(governor: Governor, signal: jax.Array) -> jax.Array:

@@ -30,6 +30,7 @@ class Proposal(NamedTuple):
 
     step: PyTree
     multiple: jax.Array  # of the base's rate in a secant step; 0 in any other
+    base_is_shorter: jax.Array  # than the secant step; stale momentum can make it long at any rate
     gain: jax.Array  # positive if longer steps would have paid
     trail: Trail
 
@@ -54,7 +55,7 @@ def propose(base_step: PyTree, step_for: StepFor, point: Point, governor: Govern
     def with_secants(_: Proposal) -> Proposal:
         return _with_secants(step, step_for, point, trail)
 
-    proposal = Proposal(step, zero, zero, trail._replace(known=jnp.zeros_like(trail.known)))
+    proposal = Proposal(step, zero, jnp.array(False), zero, trail._replace(known=jnp.zeros_like(trail.known)))
     if trail.last_grad is not None:
         learning = engaged & (governor.noisy_for == 0) & (governor.jammed_for == 0)
         proposal = jax.lax.cond(learning, with_secants, lambda same: same, proposal)
@@ -90,7 +91,9 @@ def _with_secants(fallback: PyTree, step_for: StepFor, point: Point, trail: Trai
     pairs = (secant_pair(trail.anchor, trail.last_grad, params, grad), *trail.pairs)
     step, multiple = secant_step(pairs, trail.known, grad, respond)
     # A pull on the parameters, such as weight decay, is not in the loss, so Newton steps would undo it.
-    unchanged = jax.tree.map(jnp.array_equal, step_for(grad, params), step_for(grad, optax.tree.zeros_like(params)))
+    base_step = step_for(grad, params)
+    unchanged = jax.tree.map(jnp.array_equal, base_step, step_for(grad, optax.tree.zeros_like(params)))
     multiple = jnp.where(jnp.array(jax.tree.leaves(unchanged)).all(), multiple, 0).astype(point.value.dtype)
     trail = Trail(trail.anchor, grad, pairs[:-1], jnp.minimum(trail.known + 1, len(pairs)))
-    return Proposal(optax.tree.where(multiple > 0, step, fallback), multiple, jnp.zeros_like(multiple), trail)
+    shorter = dot(base_step, base_step) <= dot(step, step)
+    return Proposal(optax.tree.where(multiple > 0, step, fallback), multiple, shorter, jnp.zeros_like(multiple), trail)

@@ -62,7 +62,44 @@ class StabilizeState(NamedTuple):
 
 
 def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> optax.GradientTransformationExtraArgs:
-    """DOC"""
+    """Wrap an optimiser so that it trains at any learning rate that is too large. Not the paper's method.
+
+    Each step s of the base is tried on its own batch, where the loss f bends along it by
+
+        R(s) = f(θ + s) − f(θ) − g·s.
+
+    While R is small beside the slope, s is returned untouched. After one step fails, the update is c·s,
+    with c ≤ 1 steered by feedback; if the batch repeats, it is a quasi-Newton step built on the base.
+    Either vanishes where the base's step does, so the minimiser does not move. A batch whose loss or
+    gradient is not finite is skipped. `stabilize_report` tells what was done.
+
+    `update(grads, state, params, value_fn=...)` needs the loss on this batch as a function of the
+    parameters, with the batch and any dropout key held fixed, or passed as keywords that it names. Pass
+    `value=` too, to save a forward pass, and `grad=` if `grads` is no longer the gradient of `value_fn`.
+    Call it under `jax.jit`, and put clipping, weight decay and schedules inside `optimizer`.
+
+    Args:
+        optimizer: Any optax transformation that ends in a learning rate.
+        memory: The number of past steps that give curvature when the batch repeats. Each keeps two copies
+            of the parameters. With 0 only c is used and one copy is kept, which loses nothing on minibatches.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax, cgd_jax
+        >>> def loss(x):
+        ...     return jnp.sum(jnp.array([1.0, 1000.0]) * (x - 5) ** 2)
+        >>> tx = cgd_jax.stabilize(optax.adam(1000.0))
+        >>> @jax.jit
+        ... def step(x, state):
+        ...     value, grads = jax.value_and_grad(loss)(x)
+        ...     updates, state = tx.update(grads, state, x, value=value, value_fn=loss)
+        ...     return optax.apply_updates(x, updates), state
+        >>> x = jnp.array([0.0, 1.0])
+        >>> state = tx.init(x)
+        >>> for _ in range(50):
+        ...     x, state = step(x, state)
+        >>> print(x.round(2))
+        [5. 5.]
+    """
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax transformation such as optax.adam(1.0), got {optimizer!r}.")
     if not isinstance(memory, int) or memory < 0:
@@ -139,7 +176,9 @@ def _update(
     stretch = jnp.where(by_secants, jnp.maximum(governor.scale / scale, 1), 1)
     governor = after_any_step(governor, point, search, stretch)
     governor = optax.tree.where(
-        by_secants, after_secant_step(governor, scale), after_scaled_step(governor, search, proposal.gain)
+        by_secants,
+        after_secant_step(governor, scale, proposal.base_is_shorter),
+        after_scaled_step(governor, point, search, proposal.gain),
     )
     return scaled(search.share, proposal.step), StabilizeState(
         optax.tree.where(jnp.isfinite(point.rounding), base_state, state.base_state),
