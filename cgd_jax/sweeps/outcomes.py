@@ -134,8 +134,9 @@ def judge(now: Probe, past: Past, ended: Round) -> tuple[jax.Array, jax.Array, P
     rounding = slope <= min(_ROUNDING_ULPS * epsilon, tolerance) * stiffness
     near_zero = (slope <= tolerance * stiffness) & (slope * size <= tolerance * stiffness * scales.peak_travel)
     vanished = rounding | near_zero | (slope <= _VANISHED * scales.peak_slope)
+    underflow = max(float(jnp.finfo(leaf.dtype).tiny / jnp.finfo(leaf.dtype).eps) for leaf in params)
     # Under momentum the gradient and the step pass through zero in turn. Real growth raises both.
-    growing = (slope > before.last_slope) & (move >= before.last_move) & ~rounding
+    growing = (slope > before.last_slope) & (move >= before.last_move) & ~rounding & (size > underflow)
     settling = (vanished | (slope <= tolerance * scales.peak_slope)) & (travel <= epsilon**0.5 * reach) & ~growing
 
     # All three must have grown: a minimiser can be far away, and a catapult can be steep.

@@ -50,9 +50,12 @@ def round_ends(steps: int, last_span: int = 0) -> list[int]:
     """
     shortest, longest = 96, 768
     ends = [0, steps % shortest + shortest * (steps % shortest < shortest // 2)]
-    while (remaining := steps - ends[-1]) > 0:
-        span = shortest
-        while 2 * span <= min(longest, ends[-1] / 2) and remaining % (2 * span) == 0:
+    span = shortest
+    while span < longest and (remaining := steps - ends[-1]) > 0:
+        if 4 * span <= ends[-1] and remaining % (2 * span) == 0:
             span *= 2
-        ends.append(ends[-1] + span)
-    return sorted({end for end in ends if end < steps - last_span} | {0, steps - last_span, steps})
+        else:
+            ends.append(ends[-1] + span)
+    before_last = steps - last_span
+    ends = [end for end in ends if end < before_last] + list(range(ends[-1] + span, before_last, span))
+    return ends + sorted({before_last, steps})

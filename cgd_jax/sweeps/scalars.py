@@ -185,10 +185,9 @@ def _slice(params: dict[str, Any], array: np.ndarray) -> np.ndarray:
 
 def _pad(params: dict[str, Any], array: np.ndarray, fill: np.ndarray) -> np.ndarray:
     for axis, (low, high, gap) in enumerate(params["padding_config"]):
-        if min(low, high) < 0:
-            raise _NoExpansionError
         size = array.shape[axis]
         array = np.insert(array, [0] * low + list(range(1, size)) * gap + [size] * high, fill, axis)
+        array = array.take(range(max(0, -low), array.shape[axis] + min(0, high)), axis)  # negative padding trims
     return array
 
 

@@ -78,7 +78,15 @@ def sweep(
 
     def prepare(static: tuple[Any, ...]) -> GridJob:
         bound = functools.partial(make_run, **dict(zip(looped, static, strict=True)))
-        program, data = Training.of(bound, values, observers, steps, stop_early)
+        try:
+            program, data = Training.of(bound, values, observers, steps, stop_early)
+        except TypeError as error:
+            if mapped and "tracer" in f"{type(error).__name__} {error}".lower():
+                error.add_note(
+                    f"The axes {list(mapped)} are traced. If make_run needs one as a plain number, "
+                    "for a shape or an `if`, wrap that axis in cgd_jax.Static."
+                )
+            raise
         return GridJob.prepare(program, data, mapped, ends, tile_size)
 
     # Every job is traced before any runs, so that a mistake in the last costs no work.
