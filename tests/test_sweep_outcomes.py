@@ -52,6 +52,11 @@ def test_a_cycle_beside_a_decaying_coordinate_is_periodic(dtype):
     assert names(result) == ["converged", "periodic", "undecided"]
 
 
+def test_a_large_parameter_at_rest_does_not_hide_a_cycle(dtype):
+    make_run = lambda eta: Run(lambda x: (x[0] - 1e6) ** 2 + x[1] ** 2, jnp.array([1e6, 1.0]), optax.sgd(eta))
+    assert names(sweep(make_run, {"eta": [0.5, 1.0]}, 200)) == ["converged", "periodic"]
+
+
 def test_cycles_of_the_logistic_map_end_in_the_phase_of_a_full_run(float64):
     def make_run(r):  # a step of 1 on this loss is x -> r x (1 - x)
         return Run(lambda x: (1 - r) * x**2 / 2 + r * x**3 / 3, 0.4, optax.sgd(1.0))

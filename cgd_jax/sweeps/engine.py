@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import itertools
 import math
-import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -26,23 +25,8 @@ from cgd_jax.sweeps.tiles import TileProgram
 from cgd_jax.sweeps.tracing import array_digest
 
 # The simplifier would undo `lanes.evaluate`'s stores, and the rest of LLVM's passes gain nothing here.
-_CPU_SCALAR_OPTIONS = {"xla_disable_hlo_passes": "algsimp", "xla_backend_optimization_level": 1}
-
-
-def run_grid(
-    program: Program,
-    data: PyTree,
-    axes: Mapping[str, np.ndarray],
-    round_ends: Sequence[int],
-    *,
-    checkpoint: str | os.PathLike[str] | None = None,
-    tile_size: int | None = None,
-    progress: bool | None = None,
-) -> dict[str, np.ndarray]:
-    """Each output of `program`, with the grid's axes first. The cells are reviewed at the steps `round_ends`."""
-    job = GridJob.prepare(program, data, axes, round_ends, tile_size)
-    with progress_bar(job.cells, "runs", progress) as bar:
-        return job.run(bar, None if checkpoint is None else Checkpoint(checkpoint, job.identity()))
+_CPU_SCALAR_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "algsimp", "xla_backend_optimization_level": 1}
+_BYTES_PER_COPY = 2**22
 
 
 def progress_bar(total: int, unit: str, progress: bool | None) -> tqdm:
@@ -54,7 +38,7 @@ def progress_bar(total: int, unit: str, progress: bool | None) -> tqdm:
 
 @dataclasses.dataclass(frozen=True)
 class GridJob:
-    """A grid that has been traced and checked, and is ready to run."""
+    """A grid that has been traced and checked, and is ready to run. Its cells are reviewed at `round_ends`."""
 
     tiles: TileProgram
     data: PyTree
@@ -87,7 +71,7 @@ class GridJob:
         }
 
     def run(self, bar: tqdm, checkpoint: Checkpoint | None = None, part: int = 0) -> dict[str, np.ndarray]:
-        """Run every cell. `part` tells the jobs that share a checkpoint apart."""
+        """Each output of the program, with the grid's axes first. `part` tells the jobs that share a checkpoint apart."""
         layout = self.layout if checkpoint is None else checkpoint.layout(part, self.layout)
         outputs = _Run(self, layout, bar, checkpoint, part).all_blocks()
         grid = tuple(map(len, self.axes.values()))
@@ -130,8 +114,18 @@ class _Run:
                 count = len(range(number, self.job.cells, self.layout.blocks))
                 start = functools.partial(fill, *inputs, np.array([number, self.layout.blocks, count], np.int32))
                 block = self._finish(start, advance, f"{self.part}-{number}", count)
-                for name, array in jax.device_get(block.outputs).items():
-                    self.outputs[name][number :: self.layout.blocks] = array[:count]
+                self._collect(block.outputs, number, count, device)
+
+    def _collect(self, outputs: dict[str, jax.Array], number: int, count: int, device: Any) -> None:
+        """Copy a block's outputs to their rows. On a GPU, a plain copy would take as long as the sweep."""
+        if device.platform == "gpu":
+            outputs = jax.device_put(outputs, SingleDeviceSharding(device, memory_kind="pinned_host"))
+        for name, array in outputs.items():
+            source, target = np.asarray(array)[:count], self.outputs[name][number :: self.layout.blocks]
+            pieces = 1 + source.nbytes // _BYTES_PER_COPY
+            with ThreadPoolExecutor() as threads:
+                each = threads.map if pieces > 1 else map
+                list(each(np.copyto, np.array_split(target, pieces), np.array_split(source, pieces)))
 
     def _finish(self, start: Callable[[], Block], advance: Any, name: str, count: int) -> Block:
         """Take a block through the rounds that its checkpoint has not seen."""

@@ -5,6 +5,7 @@ that a schedule or Adam's bias correction is computed once a step, not once a ce
 """
 
 from collections.abc import Container, Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,7 @@ class Lanes:
 
     def evaluate(self, inputs: Mapping[int, jax.Array]) -> list[jax.Array]:
         """The entries of the outputs, from the needed entries of the inputs."""
-        values = {**self.graph.constants, **inputs}
+        values: dict[int, Any] = {**self.graph.constants, **inputs}
         for number in sorted(self.needed - values.keys()):
             primitive, params, arguments, dtype = self.graph.nodes[number]
             args = [values[argument] for argument in arguments]

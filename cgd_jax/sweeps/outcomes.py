@@ -5,6 +5,7 @@ divergence, ends it early: a small gradient does not, since it can grow again.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -53,15 +54,16 @@ class Probe(NamedTuple):
 
 
 class Scales(NamedTuple):
-    """Sizes against which a run's later states are measured. Each is a largest absolute entry."""
+    """Sizes at a review, and those against which they are measured. Each is a largest absolute entry."""
 
     start_size: jax.Array
     start_loss: jax.Array
     start_slope: jax.Array
     peak_slope: jax.Array
     peak_travel: jax.Array
-    last_slope: jax.Array
-    last_move: jax.Array
+    slope: jax.Array
+    move: jax.Array
+    cycled: jax.Array  # 1 once the state has been seen to repeat
 
 
 class Past(NamedTuple):
@@ -101,67 +103,86 @@ def nudge(params: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, [nudged(number, leaf) for number, leaf in enumerate(leaves)])
 
 
-def judge(now: Probe, past: Past, ended: Round) -> tuple[jax.Array, jax.Array, Past]:
-    """The outcome if the run ended here, whether it would end in this same state anyway, and the new past."""
-    params, opt_state = jax.tree.leaves(now.params), _repeating_state(now.opt_state)
-    epsilon = _epsilon(params)
-    tolerance = epsilon**0.6
-    size, slope, loss = _largest(params), _largest(now.grad), jnp.abs(now.loss)
-    move, travel = _distance(now.next_params, params), _distance(params, past.params)
-    extent = [jnp.maximum(old, jnp.abs(leaf)) for old, leaf in zip(past.extent, params, strict=True)]
-    reach = _largest(extent)
-    before = Scales(*past.scales)
-    starts = [jnp.where(ended.step == 0, new, old) for new, old in zip((size, loss, slope), before, strict=False)]
-    scales = Scales(
-        *starts, jnp.maximum(before.peak_slope, slope), jnp.maximum(before.peak_travel, travel), slope, move
-    )
+def judge(now: Probe, past: Past, ended: Round, timed: bool) -> tuple[jax.Array, jax.Array, Past]:
+    """The outcome if the run ended here, whether it would end in this same state anyway, and the new past.
 
-    ulps = jnp.minimum(_REST_ULPS, ended.span // 4)
-    state_repeats = _all([_same(new, old, ulps) for new, old in zip(opt_state, past.opt_state, strict=True)])
+    A `timed` run has minibatches or a counter, so a cycle that it was in before proves nothing.
+    """
+    params, opt_state = jax.tree.leaves(now.params), _repeating_state(now.opt_state)
+    epsilon, before = _epsilon(params), Scales(*past.scales)
+    extent = [jnp.maximum(old, jnp.abs(leaf)) for old, leaf in zip(past.extent, params, strict=True)]
+    moves = [jnp.abs(new - old) for new, old in zip(jax.tree.leaves(now.next_params), params, strict=True)]
+    size, travel = _largest(params), _distance(params, past.params)
+    scales = _measure(before, ended, size, jnp.abs(now.loss), _largest(now.grad), _largest(moves), travel)
 
     def repeats(negligible: float) -> jax.Array:
+        """Has each parameter come back over this round, or shrunk by a `negligible` share of its extent?"""
         leaves = [
-            _same(new, old, ulps) | ((jnp.abs(new) <= jnp.abs(old)) & (jnp.abs(new - old) <= negligible * largest))
+            _same(new, old, ended) | ((jnp.abs(new) <= jnp.abs(old)) & (jnp.abs(new - old) <= negligible * largest))
             for new, old, largest in zip(params, past.params, extent, strict=True)
         ]
         return _all(leaves) & (ended.span > 0)
 
-    at_rest = repeats(_NEGLIGIBLE)
-    still = move <= jnp.maximum(tolerance * size, _NEGLIGIBLE * reach)
-    # The gradient that moving every parameter by its own size would make. It does not depend on how
-    # steep the start was, and tells rounding from a real gradient.
-    stiffness = _distance(now.nudged_grad, now.grad) / epsilon**0.5
-    rounding = slope <= min(_ROUNDING_ULPS * epsilon, tolerance) * stiffness
-    near_zero = (slope <= tolerance * stiffness) & (slope * size <= tolerance * stiffness * scales.peak_travel)
-    vanished = rounding | near_zero | (slope <= _VANISHED * scales.peak_slope)
-    underflow = max(float(jnp.finfo(leaf.dtype).tiny / jnp.finfo(leaf.dtype).eps) for leaf in params)
-    # Under momentum the gradient and the step pass through zero in turn. Real growth raises both.
-    growing = (slope > before.last_slope) & (move >= before.last_move) & ~rounding & (size > underflow)
-    settling = (vanished | (slope <= tolerance * scales.peak_slope)) & (travel <= epsilon**0.5 * reach) & ~growing
+    def moves_within(bound: Callable[[jax.Array, jax.Array], jax.Array]) -> jax.Array:
+        return _all([move <= bound(leaf, largest) for move, leaf, largest in zip(moves, params, extent, strict=True)])
 
-    # All three must have grown: a minimiser can be far away, and a catapult can be steep.
-    unit = jnp.maximum(scales.start_size, 1)
-    escaped = (
-        (size > _DIVERGENCE_FACTOR * unit)
-        & (loss > _DIVERGENCE_FACTOR * scales.start_loss)
-        & (slope >= scales.start_slope)
-    )
-    finite = _all([jnp.isfinite(leaf) for leaf in jax.tree.leaves((params, now.grad, loss))])
+    at_rest = repeats(_NEGLIGIBLE)
+    state_repeats = _all([_same(new, old, ended) for new, old in zip(opt_state, past.opt_state, strict=True)])
+    still = moves_within(lambda leaf, largest: jnp.maximum(epsilon**0.6 * jnp.abs(leaf), _NEGLIGIBLE * largest))
+    quiet = moves_within(lambda _, largest: jnp.maximum(epsilon**0.5 * largest, _REST_ULPS * epsilon * size))
+    vanished, vanishing = _gradient_tests(now, before, scales, size)
+    settling = vanishing & (travel <= epsilon**0.5 * _largest(extent))
+    swings = (scales.move > epsilon**0.5 * size) | ~quiet
+    # The first that holds is the outcome.
     verdicts = {
-        Outcome.diverged: escaped | ~finite,
-        Outcome.converged: jnp.where(at_rest, vanished, settling),
+        Outcome.diverged: _diverged(now, scales, size),
+        Outcome.converged: jnp.where(at_rest, vanished, settling) & quiet,
         Outcome.stalled: at_rest & still,
-        Outcome.periodic: repeats(max(epsilon, _NEGLIGIBLE)) & state_repeats & (move > epsilon**0.5 * size) & ~settling,
+        Outcome.periodic: (repeats(max(epsilon, _NEGLIGIBLE)) & state_repeats & swings) | (before.cycled > 0),
     }
     outcome = jnp.int8(Outcome.undecided)
     for label, holds in reversed(verdicts.items()):
         outcome = jnp.where(holds, np.int8(label), outcome)
+    settled = at_rest & state_repeats
+    if not timed:  # a later round may not be a multiple of the period
+        scales = scales._replace(cycled=jnp.where(settled & (outcome == Outcome.periodic), 1, before.cycled))
     in_phase = still | (ended.remaining % jnp.maximum(ended.span, 1) == 0)
-    return (
-        outcome,
-        at_rest & state_repeats & in_phase,
-        Past(params, opt_state, extent, jnp.stack(scales).astype(past.scales.dtype)),
+    return outcome, settled & in_phase, Past(params, opt_state, extent, jnp.stack(scales).astype(past.scales.dtype))
+
+
+def _measure(
+    before: Scales, ended: Round, size: jax.Array, loss: jax.Array, slope: jax.Array, move: jax.Array, travel: jax.Array
+) -> Scales:
+    starts = [jnp.where(ended.step == 0, new, old) for new, old in zip((size, loss, slope), before, strict=False)]
+    peaks = jnp.maximum(before.peak_slope, slope), jnp.maximum(before.peak_travel, travel)
+    return Scales._make([*starts, *peaks, slope, move, before.cycled])
+
+
+def _gradient_tests(now: Probe, before: Scales, scales: Scales, size: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Whether the gradient is zero for a run at rest, and whether it is vanishing for one that is not."""
+    params = jax.tree.leaves(now.params)
+    epsilon, slope = _epsilon(params), scales.slope
+    tolerance = epsilon**0.6
+    # The gradient that moving every parameter by its own size would make. It does not depend on how
+    # steep the start was, and tells rounding from a real gradient.
+    stiffness = _distance(now.nudged_grad, now.grad) / epsilon**0.5
+    rounding = slope <= min(_ROUNDING_ULPS * epsilon, tolerance) * stiffness
+    near_zero = slope <= tolerance * stiffness * jnp.minimum(1, scales.peak_travel / size)
+    vanished = rounding | near_zero | (slope <= _VANISHED * scales.peak_slope)
+    underflow = max(float(jnp.finfo(leaf.dtype).tiny / jnp.finfo(leaf.dtype).eps) for leaf in params)
+    # Under momentum the gradient and the step pass through zero in turn. Real growth raises both.
+    growing = (slope > before.slope) & (scales.move >= before.move) & ~rounding & (size > underflow)
+    return vanished, (vanished | (slope <= tolerance * scales.peak_slope)) & ~growing
+
+
+def _diverged(now: Probe, scales: Scales, size: jax.Array) -> jax.Array:
+    # All three must have grown: a minimiser can be far away, and a catapult can be steep.
+    escaped = (
+        (size > _DIVERGENCE_FACTOR * jnp.maximum(scales.start_size, 1))
+        & (jnp.abs(now.loss) > _DIVERGENCE_FACTOR * scales.start_loss)
+        & (scales.slope >= scales.start_slope)
     )
+    return escaped | ~_all([jnp.isfinite(leaf) for leaf in jax.tree.leaves((now.params, now.grad, now.loss))])
 
 
 def norm(tree: PyTree) -> jax.Array:
@@ -177,7 +198,8 @@ def _repeating_state(opt_state: PyTree) -> list[jax.Array]:
     return [node for node in nodes if not isinstance(node, optax.TraceState) and not has_counter(node)]
 
 
-def _same(new: jax.Array, old: jax.Array, ulps: jax.Array) -> jax.Array:
+def _same(new: jax.Array, old: jax.Array, ended: Round) -> jax.Array:
+    ulps = jnp.minimum(_REST_ULPS, ended.span // 4)  # less than a drift of one unit a step would make
     return (new == old) | (jnp.abs(new - old) <= ulps.astype(new.dtype) * jnp.finfo(new.dtype).eps * jnp.abs(old))
 
 

@@ -20,8 +20,8 @@ from cgd_jax.sweeps.tracing import Traced, array_digest, exact_products, trace
 # What storing a value costs, in operations. In a review, which runs rarely, the cost is compilation.
 _STEP_STORE_COST = 4
 _REVIEW_STORE_COST = 16
-_STEPS_PER_LAUNCH = 12
-_NODES_PER_LAUNCH = 1200
+_STEPS_PER_LAUNCH = 24
+_NODES_PER_LAUNCH = 2400
 
 
 class TileProgram:
@@ -29,7 +29,7 @@ class TileProgram:
 
     def __init__(self, program: Program, data: PyTree, values: dict[str, jax.ShapeDtypeStruct], platform: str) -> None:
         self.platform = platform
-        count = jax.ShapeDtypeStruct((), jnp.int32)
+        count: Any = jax.ShapeDtypeStruct((), jnp.int32)
         with exact_products():
             self._start = trace(program.start, data, values)
             self.shapes: Cell = self._start[0].out_shapes
@@ -118,7 +118,7 @@ class TileProgram:
         graph = expand(function)
         return None if graph is None else lanes.Lanes(graph, store_cost if self.platform == "cpu" else math.inf)
 
-    def _whole(self, function: Callable[..., list[jax.Array]], span: jax.Array, *args: PyTree) -> list[jax.Array]:
+    def _whole(self, function: Callable[..., list[jax.Array]], span: jax.Array, *args: PyTree) -> list[Any]:
         """`function(*args)`. On a CPU, XLA compiles it into one kernel in place of dispatching each operation."""
         if self.platform != "cpu":
             return function(*args)

@@ -95,9 +95,10 @@ def _describe(jaxpr: Any) -> Iterator[str]:
     numbers: dict[Any, int] = {}
 
     def name(var: Any) -> str:
+        aval: Any = var.aval
         if isinstance(var, core.Literal):
-            return array_digest(np.asarray(var.val, var.aval.dtype))
-        return f"{numbers.setdefault(var, len(numbers))}:{var.aval.dtype}{var.aval.shape}"
+            return array_digest(np.asarray(var.val, aval.dtype))
+        return f"{numbers.setdefault(var, len(numbers))}:{aval.dtype}{aval.shape}"
 
     yield " ".join(map(name, [*jaxpr.constvars, *jaxpr.invars]))
     for equation in jaxpr.eqns:

@@ -56,6 +56,7 @@ class Training:
     train: Traced
     observers: tuple[tuple[str, Any], ...]  # each a `Final` or its like, whose `read` is traced
     history_steps: int
+    timed: bool  # whether a step depends on the time, through minibatches or a counter
     stops_at_rest: bool
 
     @classmethod
@@ -91,6 +92,7 @@ class Training:
                 (name, dataclasses.replace(observers[name], read=read)) for name, (read, _) in found["readings"].items()
             ),
             steps if History in kinds else 0,
+            bool(found["timed"]),
             not kinds & {Mean, History} and (not found["timed"] if stop_early is None else stop_early),
         )
         return program, data
@@ -113,7 +115,7 @@ class Training:
         after, loss, grad = self.train(closure, state, ended.step)
         _, _, nudged_grad = self.train(closure, state._replace(params=outcomes.nudge(state.params)), ended.step)
         outcome, settled, past = outcomes.judge(
-            Probe(*state, loss, grad, after.params, nudged_grad), cell.memory, ended
+            Probe(state.params, state.opt_state, loss, grad, after.params, nudged_grad), cell.memory, ended, self.timed
         )
         finished = (outcome == Outcome.diverged) | (self.stops_at_rest & settled & (outcome != Outcome.undecided))
         outputs = {"outcome": outcome, "steps": ended.step, "loss": loss, "grad_norm": outcomes.norm(grad)}
