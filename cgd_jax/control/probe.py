@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     descent: jax.Array  # −g·p
     gross: jax.Array  # Σ|gᵢpᵢ|, which does not vanish when momentum runs across the slope
     bend: jax.Array  # f(x + p) − f(x) − g·p
-    length: jax.Array  # ‖p‖
+    square: jax.Array  # p·p
 
 
 class Search(NamedTuple):
@@ -120,4 +120,4 @@ def _measure(point: Point, step: PyTree) -> Trial:
         lambda: (dot(jax.grad(point.value_fn)(moved), step) + descent) / 2,  # slopes outlast values
         lambda: bend,
     )
-    return Trial(value, descent, gross, bend, jnp.sqrt(dot(step, step)))
+    return Trial(value, descent, gross, bend, dot(step, step))

@@ -1,6 +1,5 @@
 """The step that `stabilize` tries next: the base's own, a multiple of it, or one corrected by secants."""
 
-import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,7 +12,7 @@ from cgd_jax.control.probe import Point, add, dot, scaled
 from cgd_jax.control.secants import Pair, secant_pair, secant_step
 from cgd_jax.run import PyTree
 
-StepFor = Callable[[PyTree, PyTree], PyTree]  # the base's step from its present state, given a gradient and parameters
+StepFor = Callable[[PyTree, PyTree], PyTree]  # the base's next step, were it given this gradient and these parameters
 
 
 class Trail(NamedTuple):
@@ -21,8 +20,8 @@ class Trail(NamedTuple):
 
     anchor: PyTree  # the mean of the parameters under noise, and otherwise their last value
     last_grad: PyTree  # None if secants are not wanted
-    pairs: tuple[Pair, ...]  # newest first
-    known: jax.Array  # how many pairs, counting the one that ends at the next point, are of the present batch
+    pairs: Pair | None  # stacked, newest first; one more is made at each step from the two fields above
+    unbroken: jax.Array  # whether all of these come from the last step, and from the present batch
 
 
 class Proposal(NamedTuple):
@@ -35,32 +34,35 @@ class Proposal(NamedTuple):
     trail: Trail
 
 
-def empty_trail(params: PyTree, memory: int) -> Trail:
-    """Room for `memory` pairs, with each leaf shaped and sharded like its parameter."""
-    zeros = functools.partial(optax.tree.zeros_like, params)
-    pairs = tuple(Pair(zeros(), zeros()) for _ in range(memory - 1))
-    return Trail(zeros(), zeros() if memory else None, pairs, jnp.zeros((), jnp.int32))
+def empty_trail(params: PyTree, memory: int, dtype: jnp.dtype) -> Trail:
+    """Room for `memory` pairs, with each leaf sharded like its parameter."""
+    anchor, unbroken = optax.tree.zeros_like(params), jnp.array(False)
+    if memory == 0:
+        return Trail(anchor, None, None, unbroken)
+    pair = Pair(anchor, anchor, jnp.zeros((), dtype))
+    pairs = jax.tree.map(lambda zeros: jnp.broadcast_to(zeros, (memory - 1, *zeros.shape)), pair)
+    return Trail(anchor, optax.tree.zeros_like(params), pairs, unbroken)
 
 
 def propose(base_step: PyTree, step_for: StepFor, point: Point, governor: Governor, trail: Trail) -> Proposal:
-    """Choose the step. While the base runs free its scale is 1, and nothing else is computed."""
-    zero = jnp.zeros_like(governor.scale)
-    step = scaled(governor.scale, base_step)
-    engaged = jnp.isfinite(point.rounding) & (governor.engaged_for > 0)
+    """Choose the step. While the base runs free it is the base's, and nothing is computed."""
+    finite, zero = jnp.isfinite(point.rounding), jnp.zeros_like(governor.scale)
+    learning = (governor.noisy_for == 0) & (governor.jammed_for == 0) & (governor.engaged_for > 0)
 
-    def follow_trail() -> tuple[jax.Array, PyTree]:
-        gain, anchor = _gain_and_anchor(step, point, governor, trail.anchor)
-        return gain.astype(zero.dtype), anchor
+    def repair(proposal: Proposal) -> Proposal:
+        if trail.pairs is not None:
+            proposal = _only_if(learning, lambda plain: _corrected(plain, step_for, point), proposal)
+        step = scaled(jnp.where(proposal.multiple > 0, 1, governor.scale), proposal.step)
+        gain, anchor = _gain_and_anchor(step, point, governor, proposal.trail.anchor)
+        return proposal._replace(step=step, gain=gain, trail=proposal.trail._replace(anchor=anchor))
 
-    def with_secants(_: Proposal) -> Proposal:
-        return _with_secants(step, step_for, point, trail)
+    trail = trail._replace(unbroken=trail.unbroken & (learning | ~finite))
+    return _only_if(finite & (governor.engaged_for > 0), repair, Proposal(base_step, zero, jnp.array(False), zero, trail))
 
-    proposal = Proposal(step, zero, jnp.array(False), zero, trail._replace(known=jnp.zeros_like(trail.known)))
-    if trail.last_grad is not None:
-        learning = engaged & (governor.noisy_for == 0) & (governor.jammed_for == 0)
-        proposal = jax.lax.cond(learning, with_secants, lambda same: same, proposal)
-    gain, anchor = jax.lax.cond(engaged, follow_trail, lambda: (zero, trail.anchor))
-    return proposal._replace(gain=gain, trail=proposal.trail._replace(anchor=anchor))
+
+def _only_if(wanted: jax.Array, change: Callable[[Proposal], Proposal], proposal: Proposal) -> Proposal:
+    """A loop of one turn or none. `lax.cond` would copy the whole trail even when it has nothing to do."""
+    return jax.lax.while_loop(lambda turn: turn[0], lambda turn: (False, change(turn[1])), (wanted, proposal))[1]
 
 
 def _gain_and_anchor(step: PyTree, point: Point, governor: Governor, anchor: PyTree) -> tuple[jax.Array, PyTree]:
@@ -69,31 +71,31 @@ def _gain_and_anchor(step: PyTree, point: Point, governor: Governor, anchor: PyT
     Under noise the fresh batch's gradient answers, about the whole way: asked about the last step alone
     it would anneal too soon. On a repeated batch the step answers, since it knows of weight decay too.
     """
-    noisy, way = governor.noisy_for > 0, add(point.params, -1, anchor)
-    gain = jnp.where(noisy, -dot(point.grad, way), _cosine(step, way))
+    noisy, first, way = governor.noisy_for > 0, governor.engaged_for == 1, add(point.params, -1, anchor)
+    gain = dot(optax.tree.where(noisy, jax.tree.map(jnp.negative, point.grad), step), way)
+    gain = jnp.where(first, 0, jnp.where(noisy, gain, jnp.sign(gain)))
     mean = add(anchor, 1 / jnp.maximum(governor.engaged_for, 1), way)
-    first = governor.engaged_for == 1
-    return jnp.where(first, 0, gain), optax.tree.where(noisy & ~first, mean, point.params)
+    return gain, optax.tree.where(noisy & ~first, mean, point.params)
 
 
-def _cosine(a: PyTree, b: PyTree) -> jax.Array:
-    return jnp.nan_to_num(dot(a, b) / jnp.sqrt(dot(a, a)) / jnp.sqrt(dot(b, b)), posinf=0, neginf=0)
-
-
-def _with_secants(fallback: PyTree, step_for: StepFor, point: Point, trail: Trail) -> Proposal:
-    params, grad = point.params, point.grad
+def _corrected(proposal: Proposal, step_for: StepFor, point: Point) -> Proposal:
+    params, grad, trail = point.params, point.grad, proposal.trail
 
     def respond(vector: PyTree) -> PyTree:
         """The part of the base's step that changes sign with the gradient: its scaling, without stale momentum."""
         steps = step_for(vector, params), step_for(jax.tree.map(jnp.negative, vector), params)
         return jax.tree.map(lambda a, b: (a - b) / 2, *steps)
 
-    pairs = (secant_pair(trail.anchor, trail.last_grad, params, grad), *trail.pairs)
-    step, multiple = secant_step(pairs, trail.known, grad, respond)
+    newest = secant_pair(trail.anchor, trail.last_grad, params, grad)
+    pairs = jax.tree.map(lambda new, old: jnp.concatenate([new[None], old]), newest, trail.pairs)
+    pairs = pairs._replace(weight=jnp.where(trail.unbroken, pairs.weight, 0))
+    step, multiple = secant_step(pairs, grad, respond)
     # A pull on the parameters, such as weight decay, is not in the loss, so Newton steps would undo it.
-    base_step = step_for(grad, params)
-    unchanged = jax.tree.map(jnp.array_equal, base_step, step_for(grad, optax.tree.zeros_like(params)))
-    multiple = jnp.where(jnp.array(jax.tree.leaves(unchanged)).all(), multiple, 0).astype(point.value.dtype)
-    trail = Trail(trail.anchor, grad, pairs[:-1], jnp.minimum(trail.known + 1, len(pairs)))
-    shorter = dot(base_step, base_step) <= dot(step, step)
-    return Proposal(optax.tree.where(multiple > 0, step, fallback), multiple, shorter, jnp.zeros_like(multiple), trail)
+    pull = add(step_for(grad, params), -1, step_for(grad, optax.tree.zeros_like(params)))
+    multiple = jnp.where(dot(pull, pull) == 0, multiple, 0)
+    return proposal._replace(
+        step=optax.tree.where(multiple > 0, step, proposal.step),
+        multiple=multiple,
+        base_is_shorter=dot(proposal.step, proposal.step) <= dot(step, step),
+        trail=Trail(trail.anchor, grad, jax.tree.map(lambda stack: stack[:-1], pairs), jnp.array(True)),
+    )

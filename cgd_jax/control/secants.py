@@ -19,20 +19,21 @@ class Pair(NamedTuple):
 
     move: PyTree
     change: PyTree
+    weight: jax.Array  # 1 / (move · change), or 0 if the pair is of no use
 
 
 def secant_pair(old_params: PyTree, old_grad: PyTree, params: PyTree, grad: PyTree) -> Pair:
     """The pair between two points of one loss."""
     move, change = add(params, -1, old_params), add(grad, -1, old_grad)
-    descent = -dot(old_grad, move)
-    shortfall = jnp.where(descent > 0, jnp.maximum(_LEAST_CURVATURE - dot(move, change) / descent, 0), 0)
-    return Pair(move, add(change, -shortfall, old_grad))
+    descent, curvature = -dot(old_grad, move), dot(move, change)
+    shortfall = jnp.where(descent > 0, jnp.maximum(_LEAST_CURVATURE - curvature / descent, 0), 0)
+    weight = 1 / (curvature + shortfall * descent)
+    usable = jnp.isfinite(weight) & (weight > 0)
+    return scaled(usable, Pair(move, add(change, -shortfall, old_grad), weight))
 
 
-def secant_step(
-    pairs: tuple[Pair, ...], known: jax.Array, grad: PyTree, respond: Callable[[PyTree], PyTree]
-) -> tuple[PyTree, jax.Array]:
-    """The Newton step along the newest `known` pairs, and a multiple of the base's response elsewhere.
+def secant_step(pairs: Pair, grad: PyTree, respond: Callable[[PyTree], PyTree]) -> tuple[PyTree, jax.Array]:
+    """The Newton step along the pairs, stacked newest first, and a multiple of the base's response elsewhere.
 
     This is the two-loop recursion of L-BFGS, with the base optimiser as the first guess at the inverse
     Hessian. So Adam keeps its scaling, and a frozen parameter stays frozen.
@@ -40,17 +41,18 @@ def secant_step(
     Returns:
         The step, and the multiple, which is 0 if the step is of no use.
     """
-    # A forgotten pair may hold anything, infinities included.
-    pairs = tuple(scaled(age < known, pair) for age, pair in enumerate(pairs))
-    curvatures = [dot(move, change) for move, change in pairs]
-    inverses = [jnp.where(curvature > 0, 1 / curvature, 0) for curvature in curvatures]
-    rest, lengths = grad, []
-    for (move, change), inverse in zip(pairs, inverses, strict=True):
-        lengths.append(inverse * dot(move, rest))
-        rest = add(rest, -lengths[-1], change)
-    multiple = -curvatures[0] / dot(pairs[0].change, respond(pairs[0].change))
-    multiple = jnp.where((inverses[0] > 0) & jnp.isfinite(multiple), multiple, 0)
-    step = scaled(multiple, respond(rest))
-    for (move, change), inverse, length in reversed(list(zip(pairs, inverses, lengths, strict=True))):
-        step = add(step, -length - inverse * dot(change, step), move)
-    return step, jnp.where((dot(grad, step) < 0) & (multiple > 0), multiple, 0)
+
+    def remove(rest: PyTree, pair: Pair) -> tuple[PyTree, jax.Array]:
+        length = pair.weight * dot(pair.move, rest)
+        return add(rest, -length, pair.change), length
+
+    def restore(step: PyTree, removed: tuple[Pair, jax.Array]) -> tuple[PyTree, None]:
+        pair, length = removed
+        return add(step, -length - pair.weight * dot(pair.change, step), pair.move), None
+
+    rest, lengths = jax.lax.scan(remove, grad, pairs)
+    newest = jax.tree.map(lambda stack: stack[0], pairs)
+    multiple = -1 / (newest.weight * dot(newest.change, respond(newest.change)))
+    step, _ = jax.lax.scan(restore, scaled(multiple, respond(rest)), (pairs, lengths), reverse=True)
+    descent = -dot(grad, step)
+    return step, jnp.where(jnp.isfinite(descent) & (descent > 0) & (multiple > 0), multiple, 0)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,8 +16,8 @@ from cgd_jax.control.governor import (
     free_governor,
     notice_batch,
 )
-from cgd_jax.control.probe import Point, Search, backtrack, dot, point_at, scaled
-from cgd_jax.control.proposals import Trail, empty_trail, propose
+from cgd_jax.control.probe import Point, Search, backtrack, point_at, scaled
+from cgd_jax.control.proposals import StepFor, Trail, empty_trail, propose
 from cgd_jax.run import LossFn, PyTree, real_params, scalar_loss
 
 _CALL = "tx.update(grads, state, params, value_fn=lambda params: loss(params, batch))"
@@ -31,16 +30,18 @@ class StabilizeReport(NamedTuple):
         steps: Calls of `update`.
         repaired: Steps at which the base's update was changed.
         skipped: Batches passed over because the loss or the gradient was not finite.
+        trials: Times the loss was evaluated to try a step.
         stuck_for: Steps in a row, up to the last, that left every parameter where it was. If this grows,
             the run is over: it has converged, or it cannot move.
         scale: The multiple of the base's learning rate at the last step.
-        effective_rate: ‖step‖ / ‖gradient‖ at the last step: the rate of an SGD step as long.
+        effective_rate: Σsᵢ² / Σ|gᵢsᵢ| for the last step s. For SGD this is the learning rate in effect.
         curvature: The loss's second derivative along the last step.
     """
 
     steps: jax.Array
     repaired: jax.Array
     skipped: jax.Array
+    trials: jax.Array
     stuck_for: jax.Array
     scale: jax.Array
     effective_rate: jax.Array
@@ -109,9 +110,9 @@ def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> op
     def init(params: PyTree) -> StabilizeState:
         arrays = real_params(params)
         dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(arrays))
-        counts = (jnp.zeros((), jnp.int32) for _ in range(4))
+        counts = (jnp.zeros((), jnp.int32) for _ in range(5))
         report = StabilizeReport(*counts, jnp.ones((), dtype), jnp.zeros((), dtype), jnp.zeros((), dtype))
-        return StabilizeState(base.init(params), free_governor(dtype), empty_trail(arrays, memory), report)
+        return StabilizeState(base.init(params), free_governor(dtype), empty_trail(arrays, memory, dtype), report)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, *, value_fn: LossFn | None = None, **extra: Any
@@ -119,11 +120,13 @@ def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> op
         point = _point(updates, params, value_fn, extra)
         extra |= {"value_fn": value_fn, "value": point.value, "grad": point.grad}
 
-        def base_update(grad: PyTree, params: PyTree) -> tuple[PyTree, optax.OptState]:
-            step, base_state = base.update(grad, state.base_state, params, **extra)
-            return _like(params, step), base_state
+        base_step, base_state = base.update(updates, state.base_state, params, **extra)
+        base_state = optax.tree.where(jnp.isfinite(point.rounding), base_state, state.base_state)
 
-        return _update(base_update, updates, state, point)
+        def step_for(grad: PyTree, params: PyTree) -> PyTree:
+            return _like(params, base.update(grad, base_state, params, **extra)[0])
+
+        return _control(_like(point.params, base_step), step_for, point, state._replace(base_state=base_state))
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -161,15 +164,11 @@ def _point(updates: PyTree, params: PyTree, value_fn: LossFn | None, extra: dict
     return point_at(loss, params, value, _like(params, updates if grad is None else grad))
 
 
-def _update(
-    base_update: Callable[[PyTree, PyTree], tuple[PyTree, optax.OptState]],
-    updates: PyTree,
-    state: StabilizeState,
-    point: Point,
+def _control(
+    base_step: PyTree, step_for: StepFor, point: Point, state: StabilizeState
 ) -> tuple[PyTree, StabilizeState]:
-    base_step, base_state = base_update(updates, point.params)
     governor = notice_batch(state.governor, point)
-    proposal = propose(base_step, lambda *args: base_update(*args)[0], point, governor, state.trail)
+    proposal = propose(base_step, step_for, point, governor, state.trail)
     by_secants = proposal.multiple > 0
     search = backtrack(point, proposal.step, jnp.where(by_secants, 0, governor.allowance))
     scale = search.share * jnp.where(by_secants, proposal.multiple, governor.scale)
@@ -181,7 +180,7 @@ def _update(
         after_scaled_step(governor, point, search, proposal.gain),
     )
     return scaled(search.share, proposal.step), StabilizeState(
-        optax.tree.where(jnp.isfinite(point.rounding), base_state, state.base_state),
+        state.base_state,
         optax.tree.where(search.share > 0, governor, state.governor),
         proposal.trail,
         _record(state.report, point, search, scale),
@@ -190,7 +189,7 @@ def _update(
 
 def _record(report: StabilizeReport, point: Point, search: Search, scale: jax.Array) -> StabilizeReport:
     finite, trial = jnp.isfinite(point.rounding), search.trial
-    moved = (search.share > 0) & (trial.length > 0)
+    moved = (search.share > 0) & (trial.square > 0)
 
     def counted(count: jax.Array, happened: jax.Array) -> jax.Array:
         return jnp.where(happened, optax.safe_increment(count), count)
@@ -199,10 +198,11 @@ def _record(report: StabilizeReport, point: Point, search: Search, scale: jax.Ar
         steps=optax.safe_increment(report.steps),
         repaired=counted(report.repaired, finite & (scale != 1)),
         skipped=counted(report.skipped, ~finite),
+        trials=jnp.maximum(report.trials + search.trials, report.trials),  # stops short of overflow
         stuck_for=jnp.where(moved, 0, optax.safe_increment(report.stuck_for)),
         scale=scale,
-        effective_rate=jnp.where(moved, trial.length / jnp.sqrt(dot(point.grad, point.grad)), 0),
-        curvature=jnp.where(moved, 2 * trial.bend / trial.length / trial.length, report.curvature),
+        effective_rate=jnp.where(moved, trial.square / trial.gross, 0),
+        curvature=jnp.where(moved, 2 * trial.bend / trial.square, report.curvature),
     )
 
 

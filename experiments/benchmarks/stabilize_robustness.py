@@ -1,0 +1,115 @@
+"""What `stabilize` and its peers pay to reach a target, and their held-out loss, at rates from 1e-4 to 1000.
+
+About half an hour of CPU in all: use --workers, or choose --problems.
+"""
+
+import itertools
+import json
+import multiprocessing
+import os
+import statistics
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from absl import app, flags
+from stabilize_methods import BASES, METHODS, STABILIZED, TUNED_PEERS, UNTUNED_PEERS, trainer
+from stabilize_problems import DEVELOPMENT, UNSEEN
+from timing import first_and_warm, print_table
+
+PROBLEMS = DEVELOPMENT | UNSEEN
+CHOSEN = flags.DEFINE_multi_enum("problems", list(PROBLEMS), list(PROBLEMS), "The problems to run.")
+WORKERS = flags.DEFINE_integer("workers", 1, "Processes, each on one core of its own.", lower_bound=1)
+RECORD = flags.DEFINE_string("record", "results/stabilize_robustness.jsonl", "Measurements. A rerun adds the missing.")
+
+RATES = [10 ** (half_decades / 2) for half_decades in range(-8, 7)]
+LARGE_RATES = [1.0, 10.0, 100.0, 1000.0]
+SEEDS = 3
+
+Record = dict[str, Any]
+
+
+def measure(job: tuple[str, str]) -> Record:
+    """One method on one problem: its cost to the target at each rate, and its mean held-out loss."""
+    problem, name = PROBLEMS[job[0]](), job[1]
+    train, costs, held_out = trainer(problem, name), {}, {}
+    for rate in RATES if name in TUNED_PEERS else LARGE_RATES if name in STABILIZED else [1000.0]:
+        end = train(rate, 0, problem.steps, True)
+        if end.loss <= problem.target:
+            steps = int(end.step)
+            seconds = first_and_warm(lambda rate=rate, steps=steps: train(rate, 0, steps, False), repeats=1)
+            costs[rate] = {"steps": steps, "gradients": float(end.gradients), "seconds": min(seconds)}
+    if problem.batch_fn is not None and name in BASES | STABILIZED:
+        score = jax.jit(problem.loss_fn)
+        for rate in RATES[2:] if name in STABILIZED else RATES[2:10]:
+            ends = (train(rate, seed, min(problem.steps, 600), False) for seed in range(SEEDS))
+            held_out[rate] = float(np.mean([score(end.params, problem.held_out) for end in ends]))
+    return {"problem": job[0], "method": name, "costs": costs, "held_out": held_out}
+
+
+def cheapest(record: Record, unit: str) -> float:
+    return min((cost[unit] for cost in record["costs"].values()), default=np.inf)
+
+
+def cost_table(records: dict[str, dict[str, Record]], unit: str) -> list[Record]:
+    """`stabilize` at rate 1000, each peer at its best rate, and `stabilize(Adam)` over the best untuned peer."""
+    rows = []
+    for problem, methods in records.items():
+        costs = {name: methods[name]["costs"].get("1000.0", {}).get(unit, np.inf) for name in STABILIZED}
+        costs |= {name: cheapest(methods[name], unit) for name in TUNED_PEERS | UNTUNED_PEERS}
+        ratio = costs["stabilize(Adam)"] / min(costs[name] for name in UNTUNED_PEERS)
+        shown = {name: round(cost) if unit != "seconds" else 1000 * cost for name, cost in costs.items() if cost < np.inf}
+        rows.append({unit.replace("seconds", "ms"): problem} | dict.fromkeys(costs, "–") | shown | {"ratio": ratio})
+    ratios = [row["ratio"] for row in rows if 0 < row["ratio"] < np.inf]
+    return [*rows, {next(iter(rows[0])): "geometric mean", "ratio": statistics.geometric_mean(ratios or [np.nan])}]
+
+
+def held_out_table(records: dict[str, dict[str, Record]]) -> list[Record]:
+    """The held-out loss of `stabilize` over that of its tuned base, at every rate from the tuned one up."""
+    rows = []
+    for (problem, methods), base in itertools.product(records.items(), BASES):
+        plain, ours = methods[base]["held_out"], methods[f"stabilize({base})"]["held_out"]
+        if plain:
+            tuned = min(plain, key=lambda rate: np.nan_to_num(plain[rate], nan=np.inf))
+            ratios = {float(rate): loss / plain[tuned] for rate, loss in ours.items() if float(rate) >= float(tuned)}
+            worst = max(ratios, key=ratios.__getitem__)
+            rows.append(
+                {"problem": problem, "base": base, "tuned rate": float(tuned), "its loss": plain[tuned]}
+                | {"at tuned": ratios[float(tuned)], "at 1000": ratios[1000.0]}
+                | {"median": statistics.median(ratios.values()), "worst": ratios[worst], "at rate": worst}
+            )
+    return rows
+
+
+def take_one_core(cores: Any) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {sorted(os.sched_getaffinity(0))[cores.get() % len(os.sched_getaffinity(0))]})
+
+
+def read(path: Path) -> dict[tuple[str, str], Record]:
+    return {(row["problem"], row["method"]): row for row in map(json.loads, path.read_text().splitlines())}
+
+
+def main(_: list[str]) -> None:
+    path, context = Path(RECORD.value), multiprocessing.get_context("spawn")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    done, cores = read(path), context.Queue()
+    jobs = [(problem, name) for name in METHODS for problem in reversed(CHOSEN.value) if (problem, name) not in done]
+    for core in range(WORKERS.value):
+        cores.put(core)
+    with context.Pool(WORKERS.value, take_one_core, (cores,)) as pool, path.open("a") as file:
+        for record in pool.imap_unordered(measure, jobs):
+            print(json.dumps(record), file=file, flush=True)
+    done = read(path)
+    records = {problem: {name: done[problem, name] for name in METHODS} for problem in CHOSEN.value}
+    reached = sum(len(methods[name]["costs"]) for methods in records.values() for name in STABILIZED)
+    print(f"stabilize reached the target in {reached} of {len(records) * len(STABILIZED) * len(LARGE_RATES)} runs.")
+    for table in (cost_table(records, "gradients"), cost_table(records, "seconds"), held_out_table(records)):
+        if table:
+            print_table(table)
+
+
+if __name__ == "__main__":
+    app.run(main)
