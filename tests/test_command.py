@@ -115,13 +115,20 @@ def test_stability_of_a_built_in_problem_gives_the_known_answers(command):
 
 @pytest.mark.parametrize(
     ("at", "verdict"),
-    [("minimum", "asymptotically_stable"), ("end", "asymptotically_stable"), ("start", "not_an_equilibrium")],
+    [("end", "asymptotically_stable"), ("start", "not_an_equilibrium")],
 )
 def test_stability_of_a_users_run_is_judged_at_the_point_asked_for(command, at, verdict):
     line = f"stability --problem=user_model.py:make_run --rate_name=lr --set=lr=0.6 --set=momentum=0.5 --at={at}"
     found = answers(command(line)[1])
     assert float(found["critical rate"]) == pytest.approx(2 * 1.5 / 4, rel=1e-5)
     assert found["verdict"].startswith(verdict)
+
+
+def test_stability_examines_the_minimum_that_the_run_reaches_or_else_finds_one(command):
+    assert 1.1 * float(answers(command("stability --problem=diagonal")[1])["sharpness"]) == pytest.approx(1.988, 1e-3)
+    found = answers(command("stability --problem=user_model:make_run --rate_name=lr --set=lr=0.6")[1])
+    assert found["point"].startswith("where L-BFGS stops, from the start")
+    assert found["verdict"].startswith("unstable")
 
 
 @pytest.mark.parametrize(

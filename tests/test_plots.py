@@ -83,6 +83,12 @@ def test_plots_draw_on_the_axes_given_and_change_no_setting():
     assert dict(plt.rcParams) == before
 
 
+def test_many_curves_get_distinct_colours_and_a_short_legend():
+    ax = plots.curves(xr.DataArray(np.ones((20, 3)), dims=["seed", "step"]))
+    assert len({to_hex(line.get_color()) for line in ax.lines}) == 20
+    assert texts(ax.get_legend().get_texts()) == ["0", "3", "6", "9", "12", "15", "18"]
+
+
 def test_what_cannot_be_mapped_is_refused_with_the_cause():
     with pytest.raises(ValueError, match=r"one or two axes.*seed"):
         plots.label_map(labels(np.zeros((2, 2, 2)), eta=[1, 2], k=[1, 2], seed=[1, 2]))

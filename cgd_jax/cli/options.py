@@ -106,7 +106,7 @@ def _define_stability(options: flags.FlagValues) -> None:
         "at",
         None,
         ["minimum", "start", "end"],
-        "The point to examine: a minimum found from the start, the start, or where --steps steps of the run end. "
+        "The point to examine: a minimum found by L-BFGS, the start, or where --steps steps of the run end. "
         "By default the minimum, or the start if the run has minibatches.",
         options,
     )

@@ -73,16 +73,24 @@ def _point(options: flags.FlagValues, problem: Problem) -> tuple[Run, str]:
     if at == "start":
         return run, "the start"
     if at == "end":
-        return trajectory(run, options.steps, every=options.steps)[1], f"step {options.steps}"
+        return _end(run, options.steps)
     if run.batch_fn:
         raise ValueError("A run with minibatches has no one loss to minimise. Use --at=start or --at=end.")
     if options.problem in TOY_PROBLEMS:  # No solver reaches the quartic's flat minimum.
         minimum = jnp.full_like(run.params, problem.settings["center"])
         return dataclasses.replace(run, params=minimum, opt_state=None), "the minimum"
-    return _minimized(run, options.steps)
+    # Minima differ in sharpness, and L-BFGS can leap from the start to one that the run would never see.
+    end, place = _end(run, options.steps)
+    if not end.value_fn()(end.params) < run.value_fn()(run.params):
+        end, place = run, "the start"
+    return _minimized(end, options.steps), f"where L-BFGS stops, from {place}"
 
 
-def _minimized(run: Run, steps: int) -> tuple[Run, str]:
+def _end(run: Run, steps: int) -> tuple[Run, str]:
+    return trajectory(run, steps, every=steps)[1], f"step {steps} of the run"
+
+
+def _minimized(run: Run, steps: int) -> Run:
     start, unravel = ravel_pytree(run.params)
     value_and_grad = jax.jit(jax.value_and_grad(lambda flat: run.value_fn()(unravel(flat.astype(start.dtype)))))
 
@@ -93,4 +101,4 @@ def _minimized(run: Run, steps: int) -> tuple[Run, str]:
     limits = {"maxiter": steps, "ftol": 0.0, "gtol": 0.0}
     found = scipy.optimize.minimize(objective, np.asarray(start, float), method="L-BFGS-B", jac=True, options=limits)
     params = unravel(jnp.asarray(found.x, start.dtype))
-    return dataclasses.replace(run, params=params, opt_state=None), f"where L-BFGS stops, after {found.nit} steps"
+    return dataclasses.replace(run, params=params, opt_state=None)

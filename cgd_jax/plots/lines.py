@@ -4,13 +4,17 @@ from typing import Any
 
 import numpy as np
 import xarray as xr
+from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
-from cgd_jax.plots.style import axes_or_new, caption, literal
+from cgd_jax.plots.style import LINE_COLORS, axes_or_new, caption, literal
 
 
 def curves(values: xr.DataArray, ax: Axes | None = None, *, x: str = "step", log: bool = True, **options: Any) -> Axes:
     """Draw `values` along `x`, with one line and legend entry for each value of its other dimension, if any.
+
+    Over seven lines are shaded in order, and the legend names an evenly spaced few.
 
     Args:
         values: One variable of a history or a sweep, with one or two dimensions.
@@ -25,11 +29,19 @@ def curves(values: xr.DataArray, ax: Axes | None = None, *, x: str = "step", log
     ax = axes_or_new(ax)
     lines = ax.plot(values[x].values, values.transpose(x, ...).values, **options)
     if others:
-        names = [literal(value) for value in values[others[0]].values.tolist()]
-        for line, name in zip(lines, names, strict=True):
-            line.set_label(name)
-        ax.legend(lines, names, title=caption(values[others[0]]), fontsize="small")
+        _name_lines(ax, lines, values[others[0]])
     ax.set(xlabel=caption(values[x]), ylabel=caption(values))
     if log and np.any(values.values > 0) and not np.any(values.values < 0):
         ax.set_yscale("log")
     return ax
+
+
+def _name_lines(ax: Axes, lines: list[Line2D], coordinate: xr.DataArray) -> None:
+    names = [literal(value) for value in coordinate.values.tolist()]
+    for line, name in zip(lines, names, strict=True):
+        line.set_label(name)
+    stride = -(-len(lines) // len(LINE_COLORS))
+    if stride > 1:  # The line colours would repeat.
+        for line, color in zip(lines, colormaps["viridis"](np.linspace(0, 0.9, len(lines))), strict=True):
+            line.set_color(tuple(color))
+    ax.legend(lines[::stride], names[::stride], title=caption(coordinate), fontsize="small")
