@@ -14,4 +14,4 @@ from cgd_jax.diagonal.theory import error_exponent as error_exponent
 from cgd_jax.diagonal.theory import error_floor as error_floor
 from cgd_jax.diagonal.theory import largest_stable_rate as largest_stable_rate
 from cgd_jax.diagonal.theory import two_cycle as two_cycle
-from cgd_jax.diagonal.tracking import sharpness as sharpness
+from cgd_jax.diagonal.matrix_free import sharpness as sharpness

@@ -1,6 +1,6 @@
 """What a run that has not converged does in its second half: a cycle, chaos, or a slow escape."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,11 @@ class Watch(NamedTuple):
     doubled: jax.Array
 
 
+def underflow_noise(dtype: Any) -> float:
+    """A dying weight never reaches zero: its updates underflow first, and it rattles about below this size."""
+    return float(jnp.finfo(dtype).tiny) ** 0.9
+
+
 def start_watch(setting: Setting, weights: Weights) -> Watch:
     """The watch at the run's halfway point."""
     zero = jnp.zeros_like(setting.eta)
@@ -64,10 +69,11 @@ def watch_step(setting: Setting, watch: Watch, t: jax.Array, steps: jax.Array) -
 def findings(watch: Watch, steps: jax.Array) -> dict[str, jax.Array]:
     """The period or NaN, the Lyapunov exponent, and whether a weight is still on its way up."""
     size = jnp.linalg.norm(jnp.stack(watch.tangent.vector))
+    steps = jnp.where(steps > 0, steps.astype(size.dtype), jnp.nan)
     return {
         "period": jnp.where(watch.search.period > 0, watch.search.period, jnp.nan),
         "lyapunov": (jnp.log(size) + watch.tangent.rescalings * jnp.log(RESCALE)) / steps,
-        "doubled": watch.doubled > 0,
+        "doubled": watch.doubled,
     }
 
 
@@ -92,5 +98,5 @@ def _seek_return(setting: Setting, search: Return, weights: Weights, lag: jax.Ar
 
 
 def _any_outgrows(weights: Weights, bounds: Weights, factor: jax.Array | float) -> jax.Array:
-    plus, minus = (jnp.abs(w) > factor * jnp.abs(bound) for w, bound in zip(weights, bounds, strict=True))
-    return jnp.any(plus | minus)
+    noise = underflow_noise(weights.plus.dtype)
+    return jnp.any(jnp.abs(jnp.stack(weights)) > factor * jnp.abs(jnp.stack(bounds)) + noise)

@@ -1,4 +1,4 @@
-"""Sharpness for many samples, from products with the Hessian's closed form.
+"""Sharpness from products with the Hessian's closed form.
 
     H = 2vvᵀ ⊙ [[A, A], [A, A]] + diag(g, −g),   v = (w₊, −w₋),   A = XᵀX/n,   g = Xᵀr/n.
 
@@ -7,15 +7,17 @@ network. Conjugate gradients on the Rayleigh quotient need none, and can use the
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cgd_jax.diagonal.model import Weights, product
+from cgd_jax.diagonal.inputs import checked_data
+from cgd_jax.diagonal.model import Weights, product, residual
 
 MAX_PRODUCTS = 2000
+MOST_DENSE_FEATURES = 16  # up to here, LAPACK on the whole Hessian is quicker than a call to the device
 
 
 class Hessian(NamedTuple):
@@ -33,6 +35,49 @@ class _Ascent(NamedTuple):
     slope_squared: jax.Array
     direction: jax.Array
     products: jax.Array
+
+
+def sharpness(X: Any, y: Any, params: Weights) -> jax.Array:
+    """The largest eigenvalue of the Hessian under the quadratic loss, without forming the Hessian.
+
+    It is NaN where the weights are not finite. It can be traced, so it serves as an observer in `trajectory`
+    and `sweep`.
+
+    Example:
+        >>> from cgd_jax import diagonal
+        >>> run = diagonal.make_run([1.0, 0.5], 1.0, eta=1.1, alpha=0.01)
+        >>> print(f"{diagonal.sharpness([1.0, 0.5], 1.0, run.params):.4f}")
+        1.0002
+    """
+    X, y = checked_data(X, y)
+    shapes = [np.shape(w) for w in params]
+    if shapes != [X.shape[1:]] * 2:
+        raise ValueError(f"params must be two vectors of {X.shape[1]} weights, got the shapes {shapes}.")
+    return _sharpness(X, y, Weights(*(w if hasattr(w, "dtype") else np.asarray(w) for w in params)))
+
+
+@jax.jit
+def _sharpness(X: jax.Array, y: jax.Array, weights: Weights) -> jax.Array:
+    dtype = jnp.result_type(*weights, jnp.float32)
+    X, y, weights = jax.tree.map(lambda array: array.astype(dtype), (X, y, weights))
+    r = residual(X, y, weights)
+    # The search squares the Hessian's entries, so it is given them at a size near one.
+    largest = jnp.max(jnp.abs(X))
+    size = (largest * jnp.max(jnp.abs(jnp.stack(weights)))) ** 2 + largest * jnp.max(jnp.abs(r))
+    return jnp.where(size == 0, 0, size * top_eigenpair(structured_hessian(X, r, weights, 1 / size), cold_start(X))[0])
+
+
+def sharpness_of_each(X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """`sharpness` of many runs' weights, of shape (runs, 2, d). `X` and `y` have a row for each run, or just one."""
+    if X.shape[-1] > MOST_DENSE_FEATURES:
+        X, y = np.broadcast_to(X, (len(weights), *X.shape[1:])), np.broadcast_to(y, (len(weights), y.shape[1]))
+        return np.array([_sharpness(*run[:2], Weights(*run[2])) for run in zip(X, y, weights, strict=True)])
+    plus, minus = np.moveaxis(weights, 1, 0)
+    A = X.mT @ X / X.shape[1]
+    g = (A @ (plus**2 - minus**2)[..., None] - X.mT @ y[..., None] / X.shape[1])[..., 0]
+    v = np.hstack([plus, -minus])
+    hessians = 2 * v[:, None] * v[..., None] * np.tile(A, (2, 2)) + np.hstack([g, -g])[..., None] * np.eye(v.shape[1])
+    return np.linalg.eigvalsh(hessians)[:, -1]
 
 
 def structured_hessian(X: jax.Array, r: jax.Array, weights: Weights, eta: jax.Array | float) -> Hessian:
@@ -71,17 +116,17 @@ def top_eigenpair(
 ) -> tuple[jax.Array, jax.Array]:
     """The top eigenvalue, or NaN if it was not found, and its vector.
 
-    The search ends at a relative residual of eps^⅓, which leaves an error of eps^⅔ over the relative gap.
-    A caller who needs less at some values allows a larger residual there with `slack`.
+    The search ends at a relative residual of √eps. A caller who needs less at some values allows a larger
+    residual there with `slack`.
     """
-    tolerance = jnp.finfo(start.dtype).eps ** (1 / 3)
+    tolerance = jnp.finfo(start.dtype).eps ** 0.5
     # The largest diagonal entry is a lower bound. While the weights are small the eigenvectors are
     # coordinates, and it is the only sign that another one has taken the lead.
     bound = jnp.max(hessian.diagonal)
     leader = hessian.diagonal == bound
 
     def is_behind(state: _Ascent) -> jax.Array:
-        return state.value < bound * (1 - tolerance**2)
+        return state.value < bound * (1 - tolerance)
 
     def is_unfinished(state: _Ascent) -> jax.Array:
         allowed = jnp.maximum(tolerance * state.value, slack(state.value))

@@ -20,8 +20,20 @@ class Weights(NamedTuple):
     @property
     def beta(self) -> jax.Array:
         """The regression vector w₊² − w₋²."""
-        # As a product it is exactly zero at w₊ = w₋, even where the compiler fuses a multiply with a subtract.
-        return (self.plus - self.minus) * (self.plus + self.minus)
+        return _difference_of_squares(self.plus, self.minus)
+
+
+@jax.custom_jvp
+def _difference_of_squares(a: jax.Array, b: jax.Array) -> jax.Array:
+    # As a product it is exactly zero at a = b, even where the compiler fuses a multiply with a subtract.
+    return (a - b) * (a + b)
+
+
+@_difference_of_squares.defjvp
+def _change_of_squares(values: Any, changes: Any) -> tuple[jax.Array, jax.Array]:
+    # The product's own derivative would lose the smaller of a and b in rounding.
+    (a, b), (da, db) = values, changes
+    return _difference_of_squares(a, b), 2 * (a * da - b * db)
 
 
 def product(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -16,11 +16,13 @@ import numpy as np
 
 from cgd_jax.diagonal import attractor, tracking
 from cgd_jax.diagonal.model import Weights
-from cgd_jax.diagonal.regimes import has_settled
 from cgd_jax.diagonal.setting import Setting
 from cgd_jax.sweeps.checkpoint import Checkpoint
 from cgd_jax.sweeps.engine import GridJob, progress_bar
 from cgd_jax.sweeps.program import Cell, Program, Round, round_ends
+
+MOST_PADDED = 2**14  # runs
+TINY_SIZES = (32, 2**9, MOST_PADDED)  # one sample of two features is cheap to run, and slow to compile
 
 Review = tuple[Cell, jax.Array, dict[str, jax.Array]]
 
@@ -31,38 +33,46 @@ class Batch(NamedTuple):
     setting: Setting
     weights: Any  # (runs, 2, features), or (runs, 2, 1) if all features start alike
 
+    @property
+    def size(self) -> int:
+        return max(map(len, jax.tree.leaves(self)))
+
     def take(self, rows: Any) -> "Batch":
         """The runs at `rows`."""
-        return jax.tree.map(lambda array: array[rows if len(array) > 1 else np.zeros(np.ndim(rows) * (1,), int)], self)
-
-
-def _read(data: tuple[Batch, jax.Array], values: Mapping[str, jax.Array]) -> tuple[Setting, jax.Array, Weights]:
-    batch, steps = data
-    setting, weights = batch.take(values["run"])
-    return setting, steps, Weights(*jnp.broadcast_to(weights, (2, setting.X.shape[1])))
+        first = slice(1) if np.ndim(rows) else 0
+        return jax.tree.map(lambda array: array[rows if len(array) > 1 else first], self)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Descent:
+    """A cell's memory holds its weights at the halfway point."""
+
     warm: bool
 
     def start(self, data: Any, values: Mapping[str, jax.Array]) -> Cell:
-        setting, steps, weights = _read(data, values)
-        return Cell((setting, steps), tracking.start_progress(setting, weights, self.warm), ())
+        setting, start = data[0].take(values["run"])
+        weights = Weights(*jnp.broadcast_to(start, (2, setting.X.shape[1])))
+        return Cell(setting, (weights, tracking.start_record(setting, self.warm)), jnp.stack(weights))
 
-    def step(self, constants: Any, carry: tracking.Progress, step: jax.Array) -> tracking.Progress:
-        setting, steps = constants
-        return tracking.advance(setting, carry, step, steps)
+    def step(self, constants: Setting, carry: Any, step: jax.Array) -> Any:
+        weights, record = carry
+        # The state that is left is recorded, not the one reached, since the step computes its residual anyway.
+        return constants.descend(weights), tracking.observe(constants, record, weights, step)
 
     def review(self, cell: Cell, ended: Round) -> Review:
-        return cell, *tracking.summary(cell.constants[0], cell.carry, ended.step)
+        setting, (weights, record), halfway = cell
+        halfway = jnp.where(ended.step <= ended.remaining, jnp.stack(weights), halfway)
+        outputs = tracking.summary(setting, tracking.observe(setting, record, weights, ended.step), ended.step)
+        outputs |= {"weights": jnp.stack(weights), "halfway": halfway}
+        return cell._replace(memory=halfway), outputs["settled"] | outputs["diverged"], outputs
 
 
 @dataclasses.dataclass(frozen=True)
 class _SecondHalf:
     def start(self, data: Any, values: Mapping[str, jax.Array]) -> Cell:
-        setting, steps, weights = _read(data, values)
-        return Cell((setting, steps), attractor.start_watch(setting, weights), ())
+        batch, steps = data
+        setting, halfway = batch.take(values["run"])
+        return Cell((setting, steps), attractor.start_watch(setting, Weights(*halfway)), ())
 
     def step(self, constants: Any, carry: attractor.Watch, step: jax.Array) -> attractor.Watch:
         setting, steps = constants
@@ -75,34 +85,40 @@ class _SecondHalf:
 def run_batch(
     batch: Batch, steps: int, warm: bool, checkpoint: str | os.PathLike[str] | None, progress: bool | None
 ) -> dict[str, np.ndarray]:
-    """The outputs of `tracking.summary` and `attractor.findings`, with one row for each run."""
-    count = max(map(len, jax.tree.leaves(batch)))
-    descent = _prepare(_Descent(warm), batch, count, steps)
+    """The outputs of both passes, with one row for each run. Those of the second are NaN where it was skipped."""
+    descent = _prepare(_Descent(warm), batch, sorted({*round_ends(steps), steps // 2}))
     store = None if checkpoint is None else Checkpoint(checkpoint, descent.identity())
-    with progress_bar(count, "runs", progress) as bar:
-        runs = descent.run(bar, store)
+
+    def finish(job: GridJob, count: int, part: int) -> dict[str, np.ndarray]:
+        with progress_bar(count, "unsettled runs" if part else "runs", progress) as bar:
+            return {name: values[:count] for name, values in job.run(bar, store, part).items()}
+
+    runs = finish(descent, batch.size, part=0)
     halfway = runs.pop("halfway")
-    runs |= {"period": np.full(count, np.nan), "lyapunov": np.full(count, np.nan), "doubled": np.zeros(count, bool)}
-    rows = np.flatnonzero(~runs["diverged"] & ~has_settled(runs))
-    if len(rows) and steps:
-        # Each number of runs would be compiled anew, so it is rounded up with runs that end at once.
-        padded = np.resize(rows, _ceil_power_of_two(len(rows)))
-        weights = halfway[padded]
-        weights[len(rows) :] = np.nan
-        job = _prepare(_SecondHalf(), Batch(batch.take(padded).setting, weights), len(padded), steps - steps // 2)
-        with progress_bar(len(padded), "unsettled runs", progress) as bar:
-            for name, values in job.run(bar, store, part=1).items():
-                runs[name][rows] = values[: len(rows)]
+    runs |= {name: np.full(batch.size, np.nan) for name in ("period", "lyapunov", "doubled")}
+    rows = np.flatnonzero(~runs["diverged"] & ~runs["settled"])
+    if len(rows):
+        rest = Batch(batch.take(rows).setting, halfway[rows])
+        for name, values in finish(_prepare(_SecondHalf(), rest, round_ends(steps - steps // 2)), len(rows), 1).items():
+            runs[name][rows] = values
     return runs
 
 
-def _prepare(program: Program, batch: Batch, count: int, steps: int) -> GridJob:
-    arguments = program, (batch, np.int32(steps)), {"run": np.arange(count, dtype=np.int32)}, round_ends(steps)
+def _prepare(program: Program, batch: Batch, ends: list[int]) -> GridJob:
+    batch = _padded(batch)
+    arguments = program, (batch, np.int32(ends[-1])), {"run": np.arange(batch.size, dtype=np.int32)}, ends
     job = GridJob.prepare(*arguments, None)
-    if count < job.layout.tile_size:  # spare lanes would cost as much as real runs
-        return GridJob.prepare(*arguments, _ceil_power_of_two(count))
-    return job
+    # Spare lanes would cost as much as real runs.
+    return GridJob.prepare(*arguments, batch.size) if batch.size < job.layout.tile_size else job
 
 
-def _ceil_power_of_two(count: int) -> int:
-    return 2 ** math.ceil(math.log2(count))
+def _padded(batch: Batch) -> Batch:
+    """`batch` in one of a few standard shapes, filled with runs that end at once, since each shape is compiled."""
+    count, is_tiny = batch.size, tracking.is_tiny(batch.setting.X)
+    if count > MOST_PADDED:
+        return batch
+    size = next(size for size in TINY_SIZES if size >= count) if is_tiny else 2 ** math.ceil(math.log2(count))
+    X, *rest = batch.setting
+    *rest, weights = (np.resize(array, (size, *array.shape[1:])) for array in (*rest, batch.weights))
+    weights[count:] = np.nan
+    return Batch(Setting(np.resize(X, (size, *X.shape[1:])) if is_tiny else X, *rest), weights)

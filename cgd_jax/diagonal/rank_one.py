@@ -1,9 +1,12 @@
-"""Sharpness for one sample, where the Hessian is a diagonal matrix plus one of rank one.
+"""Sharpness for one sample of one or two features, where the Hessian is diagonal plus rank one.
 
-With poles ±r·xᵢ and masses 2(xᵢw±ᵢ)², the top eigenvalue is the root of Σ mass/(S − pole) = 1 that lies
-above every pole. All of this is straight-line code, so that a grid of runs compiles to vector loops.
+With poles ±r·xᵢ and masses 2(xᵢw±ᵢ)², the top eigenvalue is where f(S) = Σ mass/(S − pole) falls to 1, above
+every pole. This is straight-line code with few divisions, so that a grid of runs compiles to vector loops.
+
+Nothing here branches on the sign of r. XLA may compute r afresh, and round it differently, for each use.
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -11,52 +14,71 @@ import jax.numpy as jnp
 
 from cgd_jax.diagonal.model import Weights
 
-# The error is squared by each refinement. Random masses over eight decades need eight to reach rounding.
-FULL_PRECISION = 10
+MOST_FEATURES = 2  # with more, the common denominator could overflow
+NEWTON_STEPS = 3  # the worst error of 6,000 random runs' peaks is 8e-9, and 2e-5 with two
 
 
-class RankOne(NamedTuple):
-    """Each feature has a pole at `height` with mass `upper`, and one at `-height` with mass `lower`."""
+class Feature(NamedTuple):
+    """One feature's part of f, which is (mass·S + tilt)/(S² − pole²)."""
 
-    height: jax.Array
-    upper: jax.Array
-    lower: jax.Array
-    is_top: jax.Array
+    pole: jax.Array
+    mass: jax.Array
+    tilt: jax.Array
 
 
-def rank_one_hessian(x: jax.Array, r: jax.Array, weights: Weights, eta: jax.Array | float) -> RankOne:
+class _Fraction(NamedTuple):
+    """f = above/below, and the derivatives of both."""
+
+    above: jax.Array
+    below: jax.Array
+    above_slope: jax.Array
+    below_slope: jax.Array
+
+
+def rank_one_hessian(x: jax.Array, r: jax.Array, weights: Weights, eta: jax.Array) -> list[Feature]:
     """η times the Hessian, for the sample `x` with the residual `r`."""
-    pole = eta * x * r
-    plus, minus = (2 * eta * x * x * (w * w) for w in weights)
-    is_top = jnp.abs(x) == jnp.max(jnp.abs(x))
-    return RankOne(jnp.abs(pole), jnp.where(pole > 0, plus, minus), jnp.where(pole > 0, minus, plus), is_top)
+    pole, gain = x * (eta * r), 2 * x * x * eta
+    return list(map(Feature, pole, gain * (weights.plus**2 + weights.minus**2), gain * weights.beta * pole))
 
 
-def top_eigenvalue(hessian: RankOne, refinements: int = FULL_PRECISION) -> jax.Array:
-    """A lower bound that converges quadratically, by the fixed-weight method of LAPACK's `dlaed4`.
+def top_estimate(hessian: list[Feature], edge: float) -> jax.Array:
+    """The top eigenvalue: always on the right side of `edge`, and precise at a run's peak.
 
-    The top pole is kept exact. The others are replaced by one pole that has their value and slope at the
-    current estimate, which leaves a quadratic equation.
+    One value answers both questions, so that XLA needs one loop for them.
     """
-    top = jnp.max(hessian.height)
-    top_mass = jnp.sum(jnp.where(hessian.is_top, hessian.upper, 0))
-    masses = jnp.concatenate([jnp.where(hessian.is_top, 0, hessian.upper), hessian.lower])
-    depths = jnp.concatenate([top - hessian.height, top + hessian.height])
-    precision = jnp.finfo(top.dtype)
-    least = precision.eps * top + precision.tiny  # an estimate on a pole would divide by zero
-    excess = top_mass + jnp.sum(masses) + least  # of the eigenvalue over the top pole: first, a bound from above
-    for _ in range(refinements):
-        nearness = 1 / (depths + excess)
-        value = jnp.sum(masses * nearness)
-        distance = value / (jnp.sum(masses * nearness * nearness) + precision.tiny)
-        depth = jnp.maximum(distance - excess, 0)
-        half = (top_mass + value * distance - depth) / 2
-        excess = jnp.maximum(half + jnp.sqrt(half * half + top_mass * depth), least)
-    return top + excess
+    estimate, f = _newton_estimate(hessian), _secular(hessian, edge)
+    is_above = (_top_pole(hessian) > edge) | (f.above > f.below)
+    past_edge = edge * (1 + jnp.finfo(estimate.dtype).eps)
+    return jnp.where(is_above == (estimate > edge), estimate, jnp.where(is_above, past_edge, edge))
 
 
-def exceeds(hessian: RankOne, level: float) -> jax.Array:
-    """Whether the top eigenvalue is above `level`. This needs no root, so it is exact."""
-    below, above = level - hessian.height, level + hessian.height
-    secular = jnp.sum((hessian.upper * above + hessian.lower * below) / (below * above))
-    return (jnp.max(hessian.height) > level) | (secular > 1)
+def _newton_estimate(hessian: list[Feature]) -> jax.Array:
+    """A lower bound that is tight where the masses outweigh the poles, as they do at a peak.
+
+    It is Newton's method on 1/f, which is concave, and linear if one pole holds all the mass.
+    """
+    top = _top_pole(hessian)
+    least = top * (1 + jnp.finfo(top.dtype).eps ** (1 / 3))  # nearer to a pole, f is lost in rounding
+    estimate = bound = top + sum(feature.mass for feature in hessian)
+    for _ in range(NEWTON_STEPS):
+        level = jnp.where(estimate > least, estimate, least)
+        f = _secular(hessian, level)
+        estimate = level + f.above * (f.above - f.below) / (f.above * f.below_slope - f.below * f.above_slope)
+    return jnp.where(estimate < bound, estimate, bound)  # masses that underflow give NaN, but then the bound is exact
+
+
+def _top_pole(hessian: list[Feature]) -> jax.Array:
+    return functools.reduce(jnp.maximum, [jnp.abs(feature.pole) for feature in hessian])
+
+
+def _secular(hessian: list[Feature], level: jax.Array | float) -> _Fraction:
+    def add(a: _Fraction, b: _Fraction) -> _Fraction:
+        return _Fraction(
+            a.above * b.below + b.above * a.below,
+            a.below * b.below,
+            a.above_slope * b.below + b.above_slope * a.below + (a.above + b.above) * 2 * level,
+            (a.below + b.below) * 2 * level,
+        )
+
+    parts = [_Fraction(mass * level + tilt, level * level - pole * pole, mass, 2 * level) for pole, mass, tilt in hessian]
+    return functools.reduce(add, parts)

@@ -41,19 +41,15 @@ class Regime(Label):
     undecided = 9
 
 
-def has_settled(runs: Columns) -> np.ndarray:
-    """Which runs have converged to a stable minimiser."""
-    return runs["converged"] & (runs["final_eta_sharpness"] < EDGE)
-
-
 def classify(runs: Columns, steps: int, can_interpolate: bool) -> np.ndarray:
     """Each run's regime. The first rule that holds decides."""
-    settled, peak = has_settled(runs), runs["peak_eta_sharpness"]
-    is_chaotic = (steps >= CHAOS_LEAST_STEPS) & (runs["lyapunov"] > CHAOS_LEAST_EXPONENT) & ~runs["doubled"]
+    settled, peak = runs["settled"], runs["peak_eta_sharpness"]
+    is_chaotic = (steps >= CHAOS_LEAST_STEPS) & (runs["lyapunov"] > CHAOS_LEAST_EXPONENT) & (runs["doubled"] == 0)
     rules = {
         Regime.diverged: runs["diverged"],
-        Regime.least_squares: runs["converged"] & (not can_interpolate),
-        Regime.unstable_interpolator: runs["converged"] & (runs["final_eta_sharpness"] >= EDGE),
+        Regime.least_squares: settled & (not can_interpolate),
+        Regime.undecided: runs["converged"] & (not can_interpolate),
+        Regime.unstable_interpolator: runs["converged"] & ~settled,
         Regime.eos_sustained: settled & (peak > EDGE) & (runs["flow_eta_sharpness"] > EDGE),
         Regime.eos_transient: settled & (peak > EDGE),
         Regime.oscillating: settled & (peak <= EDGE) & (runs["final_eta_sharpness"] > 1),
@@ -73,6 +69,7 @@ def confirmed_in_float32(runs: Columns, twins: list[Columns]) -> np.ndarray:
     sure = ~np.isin(runs["regime"], [Regime.periodic, Regime.chaotic, Regime.unstable_interpolator])
     for twin in twins:
         same_end = np.abs(twin["beta"] - runs["beta"]).max(axis=-1) <= 0.02 * np.abs(runs["beta"]).max(axis=-1)
+        same_end &= (twin["t0"] == runs["t0"]) | (runs["peak_eta_sharpness"] <= EDGE)
         same_escape = twin["t_conv"] == runs["t_conv"]
         sure &= (twin["regime"] == runs["regime"]) & np.where(runs["diverged"], same_escape, same_end)
     return np.where(sure, runs["regime"], np.int8(Regime.undecided))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cgd_jax.diagonal.regimes import Columns, Regime, has_settled
+from cgd_jax.diagonal.regimes import Columns, Regime
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -49,11 +49,11 @@ def dataset(
 
 
 def _where_they_apply(runs: Columns, attrs: Mapping[str, Any]) -> dict[str, np.ndarray]:
-    finite, settled = ~runs["diverged"], has_settled(runs)
+    finite, settled = ~runs["diverged"], runs["settled"]
     applies = {
         "final_eta_sharpness": finite,
         "peak_eta_sharpness": finite,
-        "steps_to_tol": runs["converged"],
+        "steps_to_tol": runs["converged"] & bool(attrs["can_interpolate"]),
         "t0": finite & (runs["t0"] < np.minimum(runs["steps_to_tol"], attrs["max_steps"])),
         "t_conv": settled & (runs["t_conv"] > 0),
         "period": runs["regime"] == Regime.periodic,

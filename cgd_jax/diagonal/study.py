@@ -2,14 +2,17 @@
 
 import math
 import os
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from cgd_jax.diagonal.attractor import underflow_noise
 from cgd_jax.diagonal.interpolators import curvatures, flow_end
+from cgd_jax.diagonal.matrix_free import sharpness_of_each
 from cgd_jax.diagonal.programs import Batch, run_batch
-from cgd_jax.diagonal.regimes import classify, confirmed_in_float32, has_settled
+from cgd_jax.diagonal.regimes import classify, confirmed_in_float32
 from cgd_jax.diagonal.setting import Setting
 from cgd_jax.diagonal.tracking import EDGE, tolerance
 from cgd_jax.sweeps.grid import check_steps
@@ -54,19 +57,20 @@ def study(
     steps, dtype = check_steps(steps), _precision(dtype)
     if dtype == np.float32:
         problem = problem._replace(eta=np.reshape(FLOAT32_TWINS, (-1,) + (1,) * len(problem.grid)) * problem.eta)
-    with jax.enable_x64(dtype == np.float64):
-        warm = problem.is_coupled and problem.X.shape[-2] > 1
-        runs = run_batch(_batch(problem, dtype), steps, warm, checkpoint, progress)
-    with np.errstate(over="ignore", invalid="ignore"):  # diverged runs
-        plus, minus = np.moveaxis(runs.pop("weights").astype(float), 1, 0)
-        runs["beta"] = (plus - minus) * (plus + minus)
-        runs["convergence_rate"] = _convergence_rates(problem, plus**2 + minus**2, has_settled(runs))
+    # Diverged runs hold infinities, on which NumPy would remark.
+    with jax.enable_x64(dtype == np.float64), np.errstate(over="ignore", invalid="ignore"):
+        runs = run_batch(_batch(problem, dtype), steps, problem.is_coupled, checkpoint, progress)
+        runs["weights"] = runs["weights"].astype(float, copy=False)
+        runs["beta"] = runs["weights"][:, 0] ** 2 - runs["weights"][:, 1] ** 2
+        runs["final_eta_sharpness"], runs["convergence_rate"] = _final_curvature(problem, runs)
+        runs["peak_eta_sharpness"] = np.maximum(runs["peak_eta_sharpness"], runs["final_eta_sharpness"])
         runs["flow_eta_sharpness"] = _flow_eta_sharpness(problem, runs)
         runs["regime"] = classify(runs, steps, problem.can_interpolate)
         if dtype == np.float32:
             runs, *twins = ({name: np.split(runs[name], 3)[twin] for name in runs} for twin in range(3))
             runs["regime"] = confirmed_in_float32(runs, twins)
-    return runs, {"max_steps": steps, "precision": dtype.name, "tolerance": tolerance(dtype), "scales": problem.scales}
+    attrs = {"max_steps": steps, "precision": dtype.name, "tolerance": tolerance(dtype), "scales": problem.scales}
+    return runs, attrs | {"can_interpolate": int(problem.can_interpolate)}
 
 
 def _precision(dtype: Any) -> np.dtype:
@@ -87,7 +91,7 @@ def _batch(problem: Problem, dtype: np.dtype) -> Batch:
     start = np.multiply.outer(problem.alpha, problem.scales)[..., None]
     limits = np.finfo(dtype)
     for name, sizes in {"X": np.abs(problem.X).max() or 1, "y": size, "eta": problem.eta, "alpha": start}.items():
-        least, most = (limits.tiny, limits.max**0.5) if name == "alpha" else (limits.tiny**0.5, limits.max**0.5)
+        least, most = 100 * underflow_noise(dtype) if name == "alpha" else limits.tiny**0.5, limits.max**0.5
         if np.min(sizes) < least or np.max(sizes) > most:
             raise ValueError(f"The size of {name} must be from {least:.0e} to {most:.0e} in {dtype}. Rescale it.")
     rows = problem.rows
@@ -95,19 +99,30 @@ def _batch(problem: Problem, dtype: np.dtype) -> Batch:
     return jax.tree.map(lambda array: array.astype(dtype, copy=False), batch)
 
 
-def _convergence_rates(problem: Problem, mass: np.ndarray, settled: np.ndarray) -> np.ndarray:
-    """Near a minimiser r is multiplied by I − ηK at each step, where K has the Hessian's non-zero eigenvalues."""
-    rates, rows = np.full(len(mass), np.nan), np.flatnonzero(settled)
-    factor, eta = problem.rows(problem.factor, 2), np.broadcast_to(problem.rows(problem.eta), len(mass))
-    for part in np.array_split(rows, 1 + len(rows) * factor[0].size // HOST_ENTRIES):
-        values = curvatures(factor[part] if len(factor) > 1 else factor, mass[part])
-        rates[part] = np.abs(1 - eta[part, None] * values).max(axis=-1, initial=0)
-    return rates
+def _final_curvature(problem: Problem, runs: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """ηS at each run's end, and the rate of the settled: near a minimiser, a mode of r shrinks by |1 − ηλ| a step."""
+    weights = runs["weights"]
+    final, rates = np.full((2, len(weights)), np.nan)
+    arrays = problem.rows(problem.factor, 2), problem.rows(problem.target, 1), problem.rows(problem.eta)
+
+    def in_parts(chosen: np.ndarray, entries: int) -> Iterator[tuple[np.ndarray, ...]]:
+        rows = np.flatnonzero(chosen)
+        for first in range(0, len(rows), size := 1 + HOST_ENTRIES // (1 + entries)):
+            part = rows[first : first + size]
+            yield part, *(array[part] if len(array) > 1 else array for array in arrays)
+
+    for part, factor, _, eta in in_parts(runs["settled"], arrays[0][0].size):
+        values = eta[:, None] * curvatures(factor, np.einsum("rsd,rsd->rd", weights[part], weights[part]))
+        final[part], rates[part] = values.max(axis=-1, initial=0), np.abs(1 - values).max(axis=-1, initial=0)
+    for part, factor, target, eta in in_parts(~runs["settled"] & ~runs["diverged"], weights[0].size ** 2):
+        # The factor's rows are scaled for a sum, and the loss takes their mean.
+        final[part] = eta * factor.shape[1] * sharpness_of_each(factor, target, weights[part])
+    return final, rates
 
 
 def _flow_eta_sharpness(problem: Problem, runs: dict[str, np.ndarray]) -> np.ndarray:
     """ηS at the limit of gradient flow, if any run needs it to tell the two kinds of EoS apart."""
-    if not (has_settled(runs) & (runs["peak_eta_sharpness"] > EDGE)).any():
+    if not (runs["settled"] & (runs["peak_eta_sharpness"] > EDGE)).any():
         return np.full(len(runs["beta"]), np.nan)
     plus, minus = problem.scales
     mass = flow_end(problem.factor, problem.target, plus * problem.alpha, minus * problem.alpha).mass
