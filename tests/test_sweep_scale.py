@@ -18,7 +18,7 @@ import pytest
 import xarray as xr
 
 from cgd_jax import Run, Static, load_result, sweep
-from cgd_jax.sweeps import engine
+from cgd_jax.sweeps import engine, tracing
 from cgd_jax.sweeps.blocks import BlockProgram
 from cgd_jax.sweeps.tiles import TileProgram
 from cgd_jax.sweeps.training import Training
@@ -110,6 +110,18 @@ def test_a_failed_write_loses_nothing_and_finished_rounds_are_not_repeated(tmp_p
         rounds.clear()
         xr.testing.assert_identical(sweep(noisy, grid, 1000, checkpoint=tmp_path), expected)
         assert len(rounds) == still_to_run
+
+
+def test_a_programs_identity_holds_nothing_of_its_process():
+    def make_run(seed):
+        loss = lambda x, batch: jnp.sum(jax.nn.relu(x * batch))
+        start = jax.random.normal(jax.random.key(seed), 2)
+        return Run(loss, start, optax.lbfgs(), batch_fn=lambda key, _: jax.random.normal(key))
+
+    program, _ = Training.of(make_run, {"seed": 0}, {}, 1, None)
+    lines = [line for traced in (program.setup, program.train) for line in tracing._describe(traced.jaxpr)]
+    assert any("threefry" in line for line in lines)
+    assert not [line for line in lines if "0x" in line]
 
 
 def test_a_checkpoint_from_another_sweep_is_refused(tmp_path):

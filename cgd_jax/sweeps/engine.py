@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import SingleDeviceSharding
 from tqdm import tqdm
 
 from cgd_jax.run import PyTree
@@ -119,7 +118,7 @@ class _Run:
     def _collect(self, outputs: dict[str, jax.Array], number: int, count: int, device: Any) -> None:
         """Copy a block's outputs to their rows. On a GPU, a plain copy would take as long as the sweep."""
         if device.platform == "gpu":
-            outputs = jax.device_put(outputs, SingleDeviceSharding(device, memory_kind="pinned_host"))
+            outputs = jax.device_put(outputs, _on(device).with_memory_kind("pinned_host"))
         for name, array in outputs.items():
             source, target = np.asarray(array)[:count], self.outputs[name][number :: self.layout.blocks]
             pieces = 1 + source.nbytes // _BYTES_PER_COPY
@@ -149,6 +148,11 @@ class _Run:
             rounds += 1
 
 
+def _on(device: Any) -> jax.sharding.Sharding:
+    # JAX's constructor for this has a different name in each supported version.
+    return jax.device_put(0, device).sharding
+
+
 def _signature(tree: PyTree) -> tuple[Any, tuple[jax.ShapeDtypeStruct, ...]]:
     leaves, structure = jax.tree.flatten(tree)
     return structure, tuple(jax.ShapeDtypeStruct(aval.shape, aval.dtype) for aval in map(jax.typeof, leaves))
@@ -163,7 +167,7 @@ def _tile_program(program: Program, signature: Any, platform: str, x64: bool) ->
 @functools.lru_cache(maxsize=256)
 def _compile(program: BlockProgram, signature: Any, device: Any) -> tuple[Any, Any]:
     """`fill` and `round` for one device. The first compiles while the second is traced."""
-    here = SingleDeviceSharding(device)
+    here = _on(device)
     triple = jax.ShapeDtypeStruct((3,), np.int32)
     options = _CPU_SCALAR_OPTIONS if device.platform == "cpu" and program.tiles.expanded else {}
     fill = jax.jit(program.fill, in_shardings=here, out_shardings=here).lower(*jax.tree.unflatten(*signature), triple)

@@ -115,6 +115,8 @@ def _describe_parameter(value: Any) -> Iterator[str]:
         yield from _describe(value.jaxpr)
     elif isinstance(value, core.Jaxpr):
         yield from _describe(value)
+    elif type(value).__name__ == "PRNGImpl":  # its functions' reprs hold addresses, which differ between processes
+        yield value.name
     elif isinstance(value, tuple | list):
         yield f"{len(value)} items"
         for item in value:
