@@ -118,8 +118,11 @@ def _new_direction(basis: _Basis, candidate: jax.Array, seed: jax.Array) -> jax.
     def project(carry: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
         vector, length, passes = carry
         # A start may be zero, NaN or a repeat. Any other direction will do in its place.
-        other = scattered(seed + (passes << 20), vector) / vector.size**0.5
-        vector = jnp.where((length > 0) & (length < jnp.inf), vector / length, other)
+        vector = jax.lax.cond(
+            (length > 0) & (length < jnp.inf),
+            lambda: vector / length,
+            lambda: scattered(seed + (passes << 20), vector) / vector.size**0.5,
+        )
         vector -= jnp.where(used, basis.vectors @ vector, 0) @ basis.vectors
         length = jnp.linalg.norm(vector)
         return vector, jnp.where(length > 1e-3, length, 0), passes + 1

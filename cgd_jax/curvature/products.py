@@ -22,6 +22,16 @@ def count_params(params: PyTree) -> int:
     return sum(leaf.size for leaf in jax.tree.leaves(params))
 
 
+def flatten(tree: PyTree) -> jax.Array:
+    """The vector of `ravel_pytree`. On CPU, XLA's fused `concatenate` made a large product three times slower."""
+    leaves = jax.tree.leaves(tree)
+    flat, first = jnp.zeros(count_params(tree), jnp.result_type(*leaves)), 0
+    for leaf in leaves:
+        flat = jax.lax.dynamic_update_slice(flat, leaf.ravel().astype(flat.dtype), (first,))
+        first += leaf.size
+    return flat
+
+
 def hessian_product(loss_fn: LossFn, params: PyTree) -> Product:
     """v ↦ Hv, in the order of `ravel_pytree(params)`. It is NaN where the loss or its gradient is undefined.
 
@@ -30,10 +40,10 @@ def hessian_product(loss_fn: LossFn, params: PyTree) -> Product:
     _, unravel = ravel_pytree(params)
     with full_precision():
         grad, linear, loss = jax.linearize(lambda x: jax.value_and_grad(loss_fn)(x)[::-1], params, has_aux=True)
-    defined = ~jnp.isnan(loss) & jnp.isfinite(ravel_pytree(grad)[0]).all()
+    defined = ~jnp.isnan(loss) & jnp.array([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(grad)]).all()
 
     def product(vector: jax.Array) -> jax.Array:
-        return jnp.where(defined, ravel_pytree(linear(unravel(vector)))[0], jnp.nan)
+        return jnp.where(defined, flatten(linear(unravel(vector))), jnp.nan)
 
     return product
 
