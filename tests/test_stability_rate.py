@@ -100,9 +100,10 @@ def test_groups_with_their_own_rates(size):
     assert critical_learning_rate(make, lambda p: sharp(p["a"]) + flat(p["b"]), params) == pytest.approx(0.2, rel=1e-4)
 
 
-def test_masked_decay_and_frozen_parameters_agree_with_the_dense_jacobian():
-    loss, center = random_problem(0, np.linspace(0.1, 2, 200) ** 2)
-    params = dict(zip("abc", jnp.split(center, [80, 160]), strict=True))
+def test_masked_decay_and_frozen_parameters_agree_with_the_dense_jacobian(monkeypatch):
+    monkeypatch.setattr("cgd_jax.stability.critical_rate._PREFER_DENSE_UP_TO", 0)
+    loss, center = random_problem(0, np.linspace(0.1, 2, 12) ** 2)
+    params = dict(zip("abc", jnp.split(center, [4, 8]), strict=True))
     joined = lambda p: loss(jnp.concatenate([p["a"], p["b"], p["c"]]))
 
     def make(rate):
@@ -142,9 +143,13 @@ def test_a_trained_equinox_model_loses_stability_at_the_critical_rate():
     assert peak.peak[0] < 1e-5 < 1e-3 < peak.peak[1]
 
 
-def test_an_optimiser_in_place_of_its_maker_is_named():
+@pytest.mark.parametrize(
+    "arguments",
+    [(optax.sgd(0.1), jnp.square, 0.0), (lambda rate: optax.sgd, jnp.square, 0.0), (jnp.square, 0.0, optax.sgd)],
+)
+def test_a_wrong_maker_or_order_is_named(arguments):
     with pytest.raises(TypeError, match="function of the rate"):
-        critical_learning_rate(optax.sgd(0.1), jnp.square, 0.0)
+        critical_learning_rate(*arguments)
 
 
 def random_problem(seed, curvatures):
@@ -198,6 +203,11 @@ def test_the_design_says_when_the_setpoint_is_not_a_minimum(size, lowest, at, fe
     assert design.interval == pytest.approx((-4, lowest), abs=1e-4)
     assert (design.feasible, design.is_minimum) == (feasible, is_minimum)
     assert ("not a minimum" in design.reason) == (is_minimum is False)
+
+
+@pytest.mark.parametrize("side", [1e-8, -1e-8])
+def test_a_point_just_beside_a_valley_of_minima_is_not_called_a_saddle(float64, side):
+    assert design_gains(lambda x: (x[0] * x[1] - 1) ** 2, jnp.array([1.0, 1.0 + side]), 0.1).is_minimum is None
 
 
 def test_no_matrix_gain_is_offered_for_a_large_model():

@@ -91,6 +91,7 @@ def test_the_end_of_a_converged_run_is_an_equilibrium(dtype):
         (optax.sgd(optax.piecewise_constant_schedule(0.1, {10_000: 100.0})), "step counter"),
         (optax.sgd(optax.linear_schedule(0.0, 1.0, 10)), "step counter"),
         (optax.MultiSteps(optax.sgd(0.1), 2), "step counter"),
+        (optax.sgd(0.1, 0.9, accumulator_dtype=jnp.bfloat16), "half precision"),
         (optax.polyak_sgd(), "loss's value"),
         (optax.lion(1e-5, weight_decay=1.0), "jump or a kink"),
     ],

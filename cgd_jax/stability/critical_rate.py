@@ -1,6 +1,7 @@
 """The learning rate at which a step stops being stable."""
 
 import functools
+import inspect
 import warnings
 from typing import Self
 
@@ -70,10 +71,10 @@ def critical_learning_rate(make_optimizer: MakeOptimizer, loss_fn: LossFn, param
         >>> cgd_jax.critical_learning_rate(optax.sgd, lambda x: -(x**2), 0.0).reason
         'No rate is stable: this is a saddle or a maximum, with curvature down to -2.'
     """
-    if not callable(make_optimizer):
+    if not callable(make_optimizer) or inspect.isroutine(params) or not hasattr(make_optimizer(1.0), "update"):
         raise TypeError(
-            "make_optimizer must be a function of the rate, such as optax.sgd or "
-            f"lambda rate: optax.sgd(rate, momentum=0.9), got {type(make_optimizer).__name__}."
+            "The order is critical_learning_rate(make_optimizer, loss_fn, params), and make_optimizer must be a "
+            "function of the rate that returns an optimiser, such as lambda rate: optax.sgd(rate, momentum=0.9)."
         )
     landscape = Landscape(loss_fn, working_params(params))
     try:

@@ -11,7 +11,7 @@ from cgd_jax.curvature.products import working_params
 from cgd_jax.gains import MatrixGain
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.landscape import Landscape
-from cgd_jax.stability.linearization import DENSE_LIMIT, flatten, offset_to_root
+from cgd_jax.stability.linearization import DENSE_LIMIT, flatten, offset_to_root, uncertainty, unflatten
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -124,12 +124,20 @@ def _kind_of_point(
     landscape: Landscape, matrix: np.ndarray | None, lowest: float, error: float, highest: float
 ) -> tuple[bool, bool | None, str]:
     """Whether the point is stationary, whether it is a minimum, and what to say if it is not."""
-    precision = landscape.precision
-    noise = precision.rounding * max(highest, -lowest)
+    precision, params = landscape.precision, landscape.params
     if matrix is None:
-        stationary = landscape.is_within_reach(max(lowest, noise * precision.magnitude / precision.reach))
+        noise = precision.rounding * max(highest, -lowest)
+        stationary = landscape.is_within_reach(max(abs(lowest), noise * precision.magnitude / precision.reach))
+        noise += landscape.gradient_norm / precision.reach
     else:
-        stationary = offset_to_root(matrix, flatten(landscape.gradient).astype(float), precision) is not None
+        offset = offset_to_root(matrix, flatten(landscape.gradient).astype(float), precision)
+        stationary = offset is not None
+        noise = uncertainty(
+            matrix,
+            lambda step: np.asarray(hessian(landscape.loss, unflatten(flatten(params) + step, params))),
+            offset,
+            precision,
+        )
     if not stationary:
         return (
             False,

@@ -40,6 +40,11 @@ def step_stability(
         >>> print(cgd_jax.step_stability(cgd_jax.cgd(1.01, k1=0.1, k2=0.1), lambda x: x**2, 0.0))
         asymptotically_stable: Every small error decays (spectral radius 0.919).
     """
+    if not hasattr(optimizer, "update"):
+        raise TypeError(
+            f"optimizer must be an optax transformation such as optax.sgd(0.1), got {type(optimizer).__name__}. "
+            "The order is step_stability(optimizer, loss_fn, params)."
+        )
     check_concrete(params)
     run = Run(loss_fn, working_params(params), optimizer)
     if state is not None:

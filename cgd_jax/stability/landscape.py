@@ -1,7 +1,7 @@
 """The loss near a point: its gradient, and the two ends of its Hessian's spectrum."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -65,7 +65,7 @@ class Landscape:
     def _scale(self) -> float:
         return max(abs(self._top[0]), self._typical)
 
-    def _end(self, which: Literal["largest", "smallest"], **options: int) -> tuple[float, float]:
+    def _end(self, which: Literal["largest", "smallest"], **options: Any) -> tuple[float, float]:
         """An estimate, and its residual if it did not converge."""
         pairs = eigenpairs(self.loss, self.params, which=which, **options)
         return float(np.asarray(pairs.values)[0]), 0.0 if pairs.converged else float(np.asarray(pairs.residuals)[0])

@@ -113,6 +113,12 @@ def flatten(tree: PyTree) -> np.ndarray:
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
+def unflatten(flat: np.ndarray, like: PyTree) -> PyTree:
+    """The inverse of `flatten`, in the shapes and dtypes of `like`."""
+    pieces = iter(np.split(flat, np.cumsum([leaf.size for leaf in jax.tree.leaves(like)])))
+    return jax.tree.map(lambda leaf: next(pieces).reshape(leaf.shape).astype(leaf.dtype), like)
+
+
 def probe(size: int) -> np.ndarray:
     """A fixed vector in general position, with no entry near zero."""
     uniform = np.random.default_rng(0).uniform(-0.5, 0.5, size)
@@ -123,6 +129,9 @@ def offset_to_root(matrix: np.ndarray, value: np.ndarray, precision: Precision) 
     """Newton's step to the nearest zero of `value + matrix @ offset`, or None if there is none within reach."""
     if not value.any():
         return np.zeros_like(value)
+    most = precision.reach + precision.rounding * precision.magnitude * len(value) ** 0.5
+    if np.linalg.norm(value) > most * np.linalg.norm(matrix):  # too far in any case, so spare the decomposition
+        return None
     left, singular, right = np.linalg.svd(matrix)
     components, noise = left.T @ value, precision.rounding * singular[0]
     reachable = (singular > noise) & (np.abs(components) <= precision.reach * singular)
@@ -147,31 +156,43 @@ def assess(
         offset = find_root(matrix, value, precision)
     else:  # Newton's step means nothing, so only a clear move of the parameters counts.
         offset = None if np.abs(value[: precision.count]).max() > precision.reach else np.zeros_like(value)
-    modes = sort_modes(matrix, _uncertainty(field, matrix, offset), field.discrete) if finite else None
+    modes = sort_modes(matrix, uncertainty(matrix, field.matrix, offset, precision), field.discrete) if finite else None
 
     if offset is None:
         verdict = Verdict.not_an_equilibrium
         reason = f"The state moves from here (residual {residual:.3g}), so there is nothing to stay near."
+        reason += " critical_learning_rate needs no equilibrium." if field.discrete else ""
     elif objection is not None or modes is None:
         verdict = Verdict.inconclusive
         reason = objection or NOT_FINITE
     else:
         verdict, reason = _conclude(modes, field.discrete)
-    if modes is None:
-        return Stability(verdict, None, reason, residual, jacobian, np.full(len(matrix), np.nan, complex), {})
-    blocks = {point + shift: sizes for point, sizes in modes.jordan_blocks.items()}
-    return Stability(verdict, modes.linear_verdict, reason, residual, jacobian, modes.eigenvalues + shift, blocks)
+    linear, eigenvalues, blocks = None, np.full(len(matrix), np.nan, complex), {}
+    if modes is not None:
+        linear, eigenvalues = modes.linear_verdict, modes.eigenvalues + shift
+        blocks = {point + shift: sizes for point, sizes in modes.jordan_blocks.items()}
+    return Stability(verdict, linear, reason, residual, jacobian, eigenvalues, blocks, field.discrete)
 
 
-def _uncertainty(field: Field, matrix: np.ndarray, offset: np.ndarray | None) -> float:
-    """How far `matrix` may be from the Jacobian at the equilibrium itself."""
-    uncertainty = field.precision.rounding * np.linalg.norm(matrix, 2)
+def _rough_norm(matrix: np.ndarray) -> float:
+    """The spectral norm, roughly. A tolerance is not worth a singular value decomposition."""
+    vector, norm = probe(len(matrix)), 0.0
+    for factor in (matrix, matrix.T) * 4:
+        vector = factor @ (vector / (np.linalg.norm(vector) or 1.0))
+        norm = np.linalg.norm(vector)
+    return float(norm)
+
+
+def uncertainty(
+    matrix: np.ndarray, matrix_at: Callable[[np.ndarray], np.ndarray], offset: np.ndarray | None, precision: Precision
+) -> float:
+    """How far a Jacobian may be from that at the equilibrium itself, which Newton's step puts at `offset`."""
+    error = precision.rounding * _rough_norm(matrix)
     if offset is not None and offset.any():
         # Just beside the minimum of θ⁴ the curvature is positive, yet at it there is none. Newton's step
         # removes at least half of such curvature, whatever the power.
-        change = np.nan_to_num(field.matrix(offset) - matrix, nan=np.abs(matrix).max())
-        uncertainty += 4 * np.linalg.norm(change, 2)
-    return float(uncertainty)
+        error += 4 * _rough_norm(np.nan_to_num(matrix_at(offset) - matrix, nan=np.abs(matrix).max()))
+    return error
 
 
 def _conclude(modes: Modes, discrete: bool) -> tuple[Verdict, str]:

@@ -8,14 +8,12 @@ on the step itself needs no such structure, but took ten times as long on a mill
 
 import types
 
-import jax
 import numpy as np
 import scipy.sparse.linalg
-from jax.flatten_util import ravel_pytree
 
 from cgd_jax.curvature.spectrum import eigenpairs
 from cgd_jax.stability.landscape import Landscape
-from cgd_jax.stability.linearization import Field, flatten, probe
+from cgd_jax.stability.linearization import Field, flatten, probe, unflatten
 from cgd_jax.stability.step_map import StepMap
 
 
@@ -56,7 +54,7 @@ class Overshoot:
                 return self._value / np.sum(self._squares[weights > 0] * ratios)
         params = self._landscape.params
         with np.errstate(divide="ignore"):  # a frozen parameter is infinitely stiff
-            stiffness = _unravel_like(params, (1 / weights).astype(flatten(params).dtype))
+            stiffness = unflatten(1 / weights, params)
         pairs = eigenpairs(self._landscape.loss, params, start=self._start, preconditioner=stiffness)
         self._weights, self._start, self._squares = weights, pairs.vectors, flatten(pairs.vectors).astype(float) ** 2
         self._squares /= self._squares.sum()
@@ -78,6 +76,3 @@ def _alternating_response(field: Field, error: np.ndarray) -> np.ndarray:
     operator = types.SimpleNamespace(shape=(buffers, buffers), dtype=drive.dtype, matvec=resistance)
     state, failed = scipy.sparse.linalg.gmres(operator, -drive, rtol=field.precision.rounding, restart=8, maxiter=4)
     return np.full(count, np.nan) if failed else direct + field.slope(np.pad(state, (count, 0)))[:count]
-
-
-_unravel_like = jax.jit(lambda params, flat: ravel_pytree(params)[1](flat))

@@ -46,7 +46,7 @@ class StepMap:
             self._free[leaf] = change[leaf].any() or slope[leaf].any() or response[leaf].any()
         self.size = int(self._free.sum())
         self.adaptive = any(response[leaf].any() and not self._response[leaf].any() for leaf in self._state)
-        self.objection = self._find_objection(advancing)
+        self.objection = self._find_objection(advancing, min(leaf.dtype.itemsize for leaf in shapes))
 
     def field(self, *settings: Any) -> Field:
         """The step's change to its state, at these settings. Constant state is left out."""
@@ -102,7 +102,9 @@ class StepMap:
         with jax.default_matmul_precision("highest"):
             return jax.jvp(change, (point + offset,), (jnp.asarray(tangent),), has_aux=True)
 
-    def _find_objection(self, advancing: np.ndarray) -> str | None:
+    def _find_objection(self, advancing: np.ndarray, least_bytes: int) -> str | None:
+        if least_bytes < 4:
+            return "The optimiser rounds its state to half precision, which swamps a Jacobian. Ask with float32 state."
         if advancing.any() and self._reads(advancing, loss=False):
             return (
                 "The update changes with a step counter or a random key (a schedule, bias correction, "

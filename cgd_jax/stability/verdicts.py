@@ -37,6 +37,7 @@ class Stability:
         jacobian: Over the flattened parameters, followed by the rest of the state.
         eigenvalues: The Jacobian's, least stable first.
         jordan_blocks: The sizes of the Jordan blocks, largest first, of each eigenvalue on the boundary.
+        discrete: True for a step, False for a flow.
     """
 
     verdict: Verdict
@@ -46,6 +47,7 @@ class Stability:
     jacobian: np.ndarray = dataclasses.field(repr=False)
     eigenvalues: np.ndarray = dataclasses.field(repr=False)
     jordan_blocks: dict[complex, tuple[int, ...]] = dataclasses.field(repr=False)
+    discrete: bool = dataclasses.field(repr=False)
 
     @property
     def spectral_radius(self) -> float:
