@@ -82,7 +82,10 @@ def test_a_grid_has_one_axis_for_each_array_and_agrees_with_single_runs():
 @pytest.mark.parametrize("s", [1e-12, -1.0, 1e12])
 def test_scaling_the_target_scales_beta_and_nothing_else(s):
     etas = np.array([0.3, 0.95, 1.1, 2.6])
-    base, scaled = run(eta=etas, steps=3000), run(mu=s, x=-0.5, alpha=0.01 * abs(s) ** 0.5, eta=etas / abs(s), steps=3000)
+    base, scaled = (
+        run(eta=etas, steps=3000),
+        run(mu=s, x=-0.5, alpha=0.01 * abs(s) ** 0.5, eta=etas / abs(s), steps=3000),
+    )
     np.testing.assert_allclose(scaled.beta, base.beta * [s, -s], rtol=1e-8)
     for name in ("regime", "t0", "t_conv", "steps_to_tol", "peak_eta_sharpness"):
         np.testing.assert_allclose(scaled[name], base[name], rtol=1e-9)
@@ -120,7 +123,9 @@ def test_float32_labels_are_right_or_undecided(axis):
     decided = (single.regime != Regime.undecided).values
     np.testing.assert_array_equal(single.regime.values[decided], double.regime.values[decided])
     assert single.attrs["precision"] == "float32"
-    assert {"gf", "oscillating", "eos_transient", "eos_sustained", "diverged"} < cgd_jax.count_labels(single.regime).keys()
+    assert {"gf", "oscillating", "eos_transient", "eos_sustained", "diverged"} < cgd_jax.count_labels(
+        single.regime
+    ).keys()
     assert decided.mean() > 0.5
 
 

@@ -53,7 +53,9 @@ def test_sharpness_is_the_top_eigenvalue_of_jax_hessian(shape, dtype):
         X, y = rng.normal(size=shape).astype(dtype), rng.normal(size=shape[0]).astype(dtype)
         weights = Weights(*(rng.normal(size=(2, shape[1])) * 10 ** rng.uniform(-4, 1, (2, shape[1]))).astype(dtype))
         expected = np.linalg.eigvalsh(dense(X, y, weights))[-1]
-        np.testing.assert_allclose(diagonal.sharpness(X, y, weights), expected, rtol=5e-4 if dtype == np.float32 else 1e-9)
+        np.testing.assert_allclose(
+            diagonal.sharpness(X, y, weights), expected, rtol=5e-4 if dtype == np.float32 else 1e-9
+        )
     assert diagonal.sharpness(X, 0 * y, Weights(0 * weights.plus, 0 * weights.plus)) == 0
     assert np.isnan(diagonal.sharpness(X, y, Weights(np.nan * weights.plus, weights.plus)))
 

@@ -28,11 +28,13 @@ class Hessian(NamedTuple):
 
 
 class _Ascent(NamedTuple):
+    """A unit vector, its product and Rayleigh quotient, and the last slope, preconditioned slope and direction."""
+
     vector: jax.Array
     image: jax.Array
     value: jax.Array
     slope: jax.Array
-    slope_squared: jax.Array
+    overlap: jax.Array  # of the last slope with its preconditioned self, or infinity to forget the direction
     direction: jax.Array
     products: jax.Array
 
@@ -64,7 +66,8 @@ def _sharpness(X: jax.Array, y: jax.Array, weights: Weights) -> jax.Array:
     # The search squares the Hessian's entries, so it is given them at a size near one.
     largest = jnp.max(jnp.abs(X))
     size = (largest * jnp.max(jnp.abs(jnp.stack(weights)))) ** 2 + largest * jnp.max(jnp.abs(r))
-    return jnp.where(size == 0, 0, size * top_eigenpair(structured_hessian(X, r, weights, 1 / size), cold_start(X))[0])
+    hessian = structured_hessian(X, jnp.mean(X * X, axis=0), r, weights, 1 / size)
+    return jnp.where(size == 0, 0, size * top_eigenpair(hessian, cold_start(X))[0])
 
 
 def sharpness_of_each(X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -80,8 +83,8 @@ def sharpness_of_each(X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.n
     return np.linalg.eigvalsh(hessians)[:, -1]
 
 
-def structured_hessian(X: jax.Array, r: jax.Array, weights: Weights, eta: jax.Array | float) -> Hessian:
-    """η times the Hessian at the residuals `r`. A product costs as much as a gradient."""
+def structured_hessian(X: jax.Array, powers: jax.Array, r: jax.Array, weights: Weights, eta: jax.Array) -> Hessian:
+    """η times the Hessian, given A's diagonal `powers` and the residuals. A product costs as much as a gradient."""
     rate = eta / len(X)
     g = rate * product(r, X)
     poles, v = jnp.stack([g, -g]), jnp.stack([weights.plus, -weights.minus])
@@ -90,7 +93,7 @@ def structured_hessian(X: jax.Array, r: jax.Array, weights: Weights, eta: jax.Ar
         change = v[0] * vector[0] + v[1] * vector[1]
         return poles * vector + v * product(2 * rate * product(X, change), X)
 
-    return Hessian(times, poles + 2 * rate * jnp.sum(X * X, axis=0) * v * v)
+    return Hessian(times, poles + 2 * eta * powers * v * v)
 
 
 def cold_start(X: jax.Array) -> jax.Array:
@@ -107,7 +110,7 @@ def features_are_coupled(X: np.ndarray) -> bool:
     """
     norms = np.linalg.norm(X, axis=0)
     columns = X[:, norms > 0] / norms[norms > 0]
-    sample = np.random.default_rng(0).permutation(columns.shape[1])[:256]
+    sample = np.random.default_rng(0).permutation(columns.shape[1])[:64]
     return bool(((np.abs(columns.T @ columns[:, sample]) > 1e-3).sum(axis=1) > 0.6 * len(sample)).all())
 
 
@@ -123,41 +126,45 @@ def top_eigenpair(
     # The largest diagonal entry is a lower bound. While the weights are small the eigenvectors are
     # coordinates, and it is the only sign that another one has taken the lead.
     bound = jnp.max(hessian.diagonal)
-    leader = hessian.diagonal == bound
 
     def is_behind(state: _Ascent) -> jax.Array:
-        return state.value < bound * (1 - tolerance)
+        return (state.products == 1) & (state.value < bound * (1 - tolerance))
 
     def is_unfinished(state: _Ascent) -> jax.Array:
         allowed = jnp.maximum(tolerance * state.value, slack(state.value))
-        return is_behind(state) | (state.slope_squared > allowed**2)
+        slope = state.image - state.value * state.vector
+        return is_behind(state) | (jnp.sum(slope * slope) > allowed**2)
 
     def climb(state: _Ascent) -> _Ascent:
-        first_leader = jnp.arange(start.size).reshape(start.shape) == jnp.argmax(leader)
-        return _line_search(hessian, state, jnp.where(is_behind(state), first_leader, state.direction))
+        return _line_search(hessian, _conjugate(hessian, state, bound, is_behind(state)))
 
     vector = start / jnp.linalg.norm(start)
     image = hessian.times(vector)
-    value = jnp.sum(vector * image)
-    slope = image - value * vector
-    state = _Ascent(vector, image, value, slope, jnp.sum(slope * slope), slope, jnp.ones((), jnp.int32))
+    state = _Ascent(vector, image, jnp.sum(vector * image), vector, jnp.full_like(bound, jnp.inf), vector, jnp.int32(1))
     state = jax.lax.while_loop(lambda state: is_unfinished(state) & (state.products < MAX_PRODUCTS), climb, state)
-    return jnp.where(is_unfinished(state), jnp.nan, state.value), state.vector
+    return jnp.where(state.products < MAX_PRODUCTS, state.value, jnp.nan), state.vector
 
 
-def _line_search(hessian: Hessian, state: _Ascent, direction: jax.Array) -> _Ascent:
-    """Move to the best vector in the plane of the present one and `direction`."""
-    across = direction - jnp.sum(direction * state.vector) * state.vector
+def _conjugate(hessian: Hessian, state: _Ascent, bound: jax.Array, is_behind: jax.Array) -> _Ascent:
+    """The next direction by Polak and Ribière's rule, with the diagonal as preconditioner."""
+    slope = state.image - state.value * state.vector
+    scaled = slope / jnp.maximum(state.value - hessian.diagonal, 0.05 * bound)
+    momentum = jnp.maximum(jnp.sum(scaled * (slope - state.slope)) / state.overlap, 0)
+    leader = jnp.where(hessian.diagonal == bound, cold_start(slope), 0)
+    direction = jnp.where(is_behind, leader, scaled + momentum * state.direction)
+    return state._replace(
+        slope=slope, overlap=jnp.where(is_behind, jnp.inf, jnp.sum(scaled * slope)), direction=direction
+    )
+
+
+def _line_search(hessian: Hessian, state: _Ascent) -> _Ascent:
+    """Move to the best vector in the plane of the present one and the direction."""
+    across = state.direction - jnp.sum(state.direction * state.vector) * state.vector
     image = hessian.times(across)
     length = jnp.sqrt(jnp.sum(across * across))
     coupling, far_value = jnp.sum(across * state.slope) / length, jnp.sum(across * image) / length**2
     angle = jnp.arctan2(2 * coupling, state.value - far_value) / 2
     keep, add = jnp.cos(angle), jnp.sin(angle) / length
     vector, image = keep * state.vector + add * across, keep * state.image + add * image
-    value = jnp.sum(vector * image)
-    slope = image - value * vector
-    slope_squared = jnp.sum(slope * slope)
-    # Polak and Ribière's rule, with a restart after a long turn, across which conjugacy means nothing.
-    momentum = jnp.maximum(slope_squared - jnp.sum(slope * state.slope), 0) / state.slope_squared
-    momentum = jnp.where((keep > 0.9) & (direction == state.direction).all(), momentum, 0)
-    return _Ascent(vector, image, value, slope, slope_squared, slope + momentum * across, state.products + 1)
+    overlap = jnp.where(keep > 0.9, state.overlap, jnp.inf)  # across a long turn, conjugacy means nothing
+    return _Ascent(vector, image, jnp.sum(vector * image), state.slope, overlap, across, state.products + 1)

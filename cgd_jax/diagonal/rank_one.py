@@ -15,15 +15,15 @@ import jax.numpy as jnp
 from cgd_jax.diagonal.model import Weights
 
 MOST_FEATURES = 2  # with more, the common denominator could overflow
-NEWTON_STEPS = 3  # the worst error of 6,000 random runs' peaks is 8e-9, and 2e-5 with two
+NEWTON_STEPS = 3  # two leave errors of 2e-5 in some peaks
 
 
 class Feature(NamedTuple):
-    """One feature's part of f, which is (mass·S + tilt)/(S² − pole²)."""
+    """One feature's part of f, which is plus/(S − pole) + minus/(S + pole)."""
 
     pole: jax.Array
-    mass: jax.Array
-    tilt: jax.Array
+    plus: jax.Array
+    minus: jax.Array
 
 
 class _Fraction(NamedTuple):
@@ -32,13 +32,13 @@ class _Fraction(NamedTuple):
     above: jax.Array
     below: jax.Array
     above_slope: jax.Array
-    below_slope: jax.Array
+    below_slope: jax.Array | float
 
 
 def rank_one_hessian(x: jax.Array, r: jax.Array, weights: Weights, eta: jax.Array) -> list[Feature]:
     """η times the Hessian, for the sample `x` with the residual `r`."""
-    pole, gain = x * (eta * r), 2 * x * x * eta
-    return list(map(Feature, pole, gain * (weights.plus**2 + weights.minus**2), gain * weights.beta * pole))
+    gain = 2 * x * x * eta
+    return list(map(Feature, x * (eta * r), gain * weights.plus**2, gain * weights.minus**2))
 
 
 def top_estimate(hessian: list[Feature], edge: float) -> jax.Array:
@@ -58,8 +58,8 @@ def _newton_estimate(hessian: list[Feature]) -> jax.Array:
     It is Newton's method on 1/f, which is concave, and linear if one pole holds all the mass.
     """
     top = _top_pole(hessian)
-    least = top * (1 + jnp.finfo(top.dtype).eps ** (1 / 3))  # nearer to a pole, f is lost in rounding
-    estimate = bound = top + sum(feature.mass for feature in hessian)
+    least = top * (1 + jnp.finfo(top.dtype).eps ** (2 / 3))  # nearer to a pole, f is lost in rounding
+    estimate = bound = top + sum(plus + minus for _, plus, minus in hessian)
     for _ in range(NEWTON_STEPS):
         level = jnp.where(estimate > least, estimate, least)
         f = _secular(hessian, level)
@@ -80,5 +80,8 @@ def _secular(hessian: list[Feature], level: jax.Array | float) -> _Fraction:
             (a.below + b.below) * 2 * level,
         )
 
-    parts = [_Fraction(mass * level + tilt, level * level - pole * pole, mass, 2 * level) for pole, mass, tilt in hessian]
-    return functools.reduce(add, parts)
+    def part(pole: jax.Array, plus: jax.Array, minus: jax.Array) -> _Fraction:
+        near, far = level - pole, level + pole
+        return _Fraction(plus * far + minus * near, near * far, plus + minus, 2 * level)
+
+    return functools.reduce(add, [part(*feature) for feature in hessian])

@@ -28,6 +28,7 @@ class Record(NamedTuple):
         steps_to_tol: One more than the last step with a residual above the tolerance.
         t0: The last step, up to `steps_to_tol`, whose residual had not changed sign.
         eigenvectors: Those of the last two steps, older first. An oscillating run is nearest to the older.
+        powers: Each feature's mean square, kept because XLA would compute it at every step.
     """
 
     residual: jax.Array
@@ -36,13 +37,15 @@ class Record(NamedTuple):
     steps_to_tol: jax.Array
     t0: jax.Array
     eigenvectors: tuple[jax.Array, ...]
+    powers: Any
 
 
 def start_record(setting: Setting, warm: bool) -> Record:
     """An empty record. If `warm`, each search for the sharpness starts from an earlier one's result."""
     zero = jnp.zeros_like(setting.eta)
     eigenvectors = (matrix_free.cold_start(setting.X),) * 2 if warm and not is_tiny(setting.X) else ()
-    return Record(jnp.zeros_like(setting.y), zero, zero, zero, zero, eigenvectors)
+    powers = None if is_tiny(setting.X) else jnp.mean(setting.X**2, axis=0)
+    return Record(jnp.zeros_like(setting.y), zero, zero, zero, zero, eigenvectors, powers)
 
 
 def observe(setting: Setting, record: Record, weights: Weights, t: jax.Array) -> Record:
@@ -52,7 +55,7 @@ def observe(setting: Setting, record: Record, weights: Weights, t: jax.Array) ->
     value, eigenvectors = _read_sharpness(setting, record, weights)
     is_small = jnp.sum(relative * relative) < tolerance(t.dtype) ** 2
     keeps_sign = (record.steps_to_tol == t) & (jnp.sum(relative * record.residual) >= 0)
-    return Record(
+    return record._replace(
         residual=relative,
         peak=jnp.maximum(record.peak, value),
         t_conv=jnp.where(value > EDGE, t + 1, record.t_conv),
@@ -92,10 +95,10 @@ def _read_sharpness(setting: Setting, record: Record, weights: Weights) -> tuple
     def slack(value: jax.Array) -> jax.Array:
         """A value that is far from both the peak and the edge changes no result."""
         margin = jnp.minimum(record.peak - value, jnp.where(value > EDGE, jnp.inf, EDGE - value))
-        # The error is the square of the residual over the gap, so this much is precise to about 1e-10.
-        return jnp.maximum(0.01 * margin, jnp.finfo(r.dtype).eps ** (1 / 3) * value)
+        # The error is the square of the residual over the gap, so this much is precise to about 1e-8.
+        return jnp.maximum(0.01 * margin, 4 * jnp.finfo(r.dtype).eps ** (1 / 3) * value)
 
     start = record.eigenvectors[0] if record.eigenvectors else matrix_free.cold_start(setting.X)
-    hessian = matrix_free.structured_hessian(setting.X, r, weights, setting.eta)
+    hessian = matrix_free.structured_hessian(setting.X, record.powers, r, weights, setting.eta)
     value, vector = matrix_free.top_eigenpair(hessian, start, slack)
     return value, record.eigenvectors and (record.eigenvectors[1], vector)
