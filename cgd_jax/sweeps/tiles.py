@@ -20,8 +20,10 @@ from cgd_jax.sweeps.tracing import Traced, array_digest, exact_products, trace
 # What storing a value costs, in operations. In a review, which runs rarely, the cost is compilation.
 _STEP_STORE_COST = 4
 _REVIEW_STORE_COST = 16
-_STEPS_PER_LAUNCH = 24
-_NODES_PER_LAUNCH = 2400
+_BURST = 24
+_UNROLLS = (24, 12, 8, 4, 2)
+# Against unroll × operations². On an H100, a step of 50 operations did best at 24, and Adam's at 4.
+_UNROLL_BUDGET = 100_000
 
 
 class TileProgram:
@@ -78,25 +80,20 @@ class TileProgram:
         function, closure = self._step
         constants, carry, _ = _axes(self.varies)
         step = jax.vmap(functools.partial(function, closure), (constants, carry, None), carry, axis_size=size)
-        return lax.fori_loop(
-            ended.step - ended.span, ended.step, lambda t, carry: step(tile.constants, carry, t), tile.carry
-        )
+        return self._loop(lambda t, carry: step(tile.constants, carry, t), tile.carry, ended, unroll=1)
 
     def _advance_scalars(self, scalar: lanes.Lanes, tile: Cell, ended: Round, size: int) -> PyTree:
         (function, closure), graph = self._step, scalar.graph
         fixed = jax.tree.leaves((closure, tile.constants))
         *moving, clock = lanes.entries(graph.inputs[len(fixed) :])
-        unroll = 1 if self.platform == "cpu" else min(_STEPS_PER_LAUNCH, _NODES_PER_LAUNCH // len(scalar.needed))
+        unroll = next((n for n in _UNROLLS if n * len(scalar.needed) ** 2 <= _UNROLL_BUDGET), 1)
 
         def loop(constants: dict[int, jax.Array], carry: list[jax.Array], ended: Round) -> list[jax.Array]:
             def step(t: jax.Array, carry: list[jax.Array]) -> list[jax.Array]:
                 new = scalar.evaluate({**constants, **dict(zip(moving, carry, strict=True)), clock: t})
                 return [lanes.spread(value, old.shape) for value, old in zip(new, carry, strict=True)]
 
-            reached = ended.step - ended.span
-            if unroll > 1:
-                reached, carry = _launches(step, unroll, reached, ended.step, carry)
-            return _launches(step, 1, reached, ended.step, carry)[1]
+            return self._loop(step, carry, ended, unroll)
 
         constants = lanes.split(fixed, graph.inputs[: len(fixed)], scalar.needed)
         carry = list(lanes.split(jax.tree.leaves(tile.carry), graph.inputs[len(fixed) : -1], moving).values())
@@ -113,6 +110,21 @@ class TileProgram:
 
         results = self._whole(review, ended.span, jax.tree.leaves((closure, tile, ended)))
         return jax.tree.unflatten(function.out_tree, results)
+
+    def _loop(self, step: Callable[[jax.Array, Any], Any], carry: Any, ended: Round, unroll: int) -> Any:
+        """Take the round's steps.
+
+        An accelerator asks its host whether to go on after each pass of a loop of unknown length. So it
+        takes fixed bursts, and `unroll` steps in each launch, which keeps the state in registers.
+        """
+        reached = ended.step - ended.span
+        if self.platform != "cpu":
+
+            def burst(at: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+                return lax.scan(lambda at, _: ((at[0] + 1, step(*at)), None), at, length=_BURST, unroll=unroll)[0]
+
+            reached, carry = lax.while_loop(lambda at: at[0] <= ended.step - _BURST, burst, (reached, carry))
+        return lax.fori_loop(reached, ended.step, step, carry)
 
     def _expand(self, function: Traced, store_cost: float) -> lanes.Lanes | None:
         graph = expand(function)
@@ -157,15 +169,3 @@ def _axes(varies: PyTree) -> PyTree:
 def _review(program: Program, cell: Cell, ended: Round) -> Any:
     (_, *state), finished, outputs = program.review(cell, ended)
     return tuple(state), finished, outputs
-
-
-def _launches(step: Callable[..., Any], unroll: int, first: jax.Array, last: jax.Array, carry: Any) -> Any:
-    """Take `unroll` steps in each launch, which keeps the state in registers. Returns the step reached, too."""
-
-    def launch(at: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-        t, carry = at
-        for offset in range(unroll):
-            carry = step(t + offset, carry)
-        return t + unroll, carry
-
-    return lax.while_loop(lambda at: at[0] <= last - unroll, launch, (first, carry))

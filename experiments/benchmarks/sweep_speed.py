@@ -138,7 +138,7 @@ def measure(name: str, case: Case) -> dict[str, Any]:
         "plain": plain_sweep(case),
     }
     first = {peer: seconds(job) for peer, job in jobs.items()}
-    if case.has_numba_peer:
+    if case.has_numba_peer and jax.default_backend() == "cpu":
         jobs["numba"] = functools.partial(numba_sweep, *case.grid.values(), case.steps)
     warm = side_by_side(jobs)
     return {
