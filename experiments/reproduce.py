@@ -14,6 +14,12 @@ OVERWRITE = flags.DEFINE_bool("overwrite", False, "Replace results that were mad
 ONLY = flags.DEFINE_list("only", [], "Run just these scripts, named without .py.")
 JOBS = flags.DEFINE_integer("jobs", 2, "How many scripts run at a time.", lower_bound=1)
 
+ENVIRONMENT = {
+    "XLA_PYTHON_CLIENT_PREALLOCATE": "false",  # The first script would take most of a GPU's memory.
+    "TQDM_MININTERVAL": "inf",  # A progress bar is only noise in captured output.
+    "PYTHONUTF8": "1",
+}
+
 
 def experiments() -> dict[str, Path]:
     """The scripts beside this one, without the modules that they share."""
@@ -30,8 +36,7 @@ def succeeds(script: Path) -> bool:
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         encoding="utf-8",
-        # Without this, the first script would take most of a GPU's memory from the second.
-        env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ, "PYTHONUTF8": "1"},
+        env=os.environ | ENVIRONMENT,
     )
     verdict = f"FAILED with status {done.returncode}" if done.returncode else "done"
     print(f"== {script.name}: {verdict}, {time.perf_counter() - start:.0f} s\n{done.stdout}", flush=True)
