@@ -36,7 +36,7 @@ class Proposal(NamedTuple):
 
 def empty_trail(params: PyTree, memory: int, dtype: jnp.dtype) -> Trail:
     """Room for `memory` pairs, with each leaf sharded like its parameter."""
-    anchor, unbroken = optax.tree.zeros_like(params), jnp.array(False)
+    anchor, unbroken = optax.tree.zeros_like(params), jnp.zeros((), bool)
     if memory == 0:
         return Trail(anchor, None, None, unbroken)
     pair = Pair(anchor, anchor, jnp.zeros((), dtype))
@@ -51,13 +51,15 @@ def propose(base_step: PyTree, step_for: StepFor, point: Point, governor: Govern
 
     def repair(proposal: Proposal) -> Proposal:
         if trail.pairs is not None:
-            proposal = _only_if(learning, lambda plain: _corrected(plain, step_for, point), proposal)
+            proposal = _only_if(learning, lambda plain: _corrected(plain, step_for, point, governor.scale), proposal)
         step = scaled(jnp.where(proposal.multiple > 0, 1, governor.scale), proposal.step)
         gain, anchor = _gain_and_anchor(step, point, governor, proposal.trail.anchor)
         return proposal._replace(step=step, gain=gain, trail=proposal.trail._replace(anchor=anchor))
 
     trail = trail._replace(unbroken=trail.unbroken & (learning | ~finite))
-    return _only_if(finite & (governor.engaged_for > 0), repair, Proposal(base_step, zero, jnp.array(False), zero, trail))
+    return _only_if(
+        finite & (governor.engaged_for > 0), repair, Proposal(base_step, zero, jnp.array(False), zero, trail)
+    )
 
 
 def _only_if(wanted: jax.Array, change: Callable[[Proposal], Proposal], proposal: Proposal) -> Proposal:
@@ -78,7 +80,7 @@ def _gain_and_anchor(step: PyTree, point: Point, governor: Governor, anchor: PyT
     return gain, optax.tree.where(noisy & ~first, mean, point.params)
 
 
-def _corrected(proposal: Proposal, step_for: StepFor, point: Point) -> Proposal:
+def _corrected(proposal: Proposal, step_for: StepFor, point: Point, scale: jax.Array) -> Proposal:
     params, grad, trail = point.params, point.grad, proposal.trail
 
     def respond(vector: PyTree) -> PyTree:
@@ -89,7 +91,7 @@ def _corrected(proposal: Proposal, step_for: StepFor, point: Point) -> Proposal:
     newest = secant_pair(trail.anchor, trail.last_grad, params, grad)
     pairs = jax.tree.map(lambda new, old: jnp.concatenate([new[None], old]), newest, trail.pairs)
     pairs = pairs._replace(weight=jnp.where(trail.unbroken, pairs.weight, 0))
-    step, multiple = secant_step(pairs, grad, respond)
+    step, multiple = secant_step(pairs, grad, respond, jnp.where(trail.unbroken, scale, 0))
     # A pull on the parameters, such as weight decay, is not in the loss, so Newton steps would undo it.
     pull = add(step_for(grad, params), -1, step_for(grad, optax.tree.zeros_like(params)))
     multiple = jnp.where(dot(pull, pull) == 0, multiple, 0)

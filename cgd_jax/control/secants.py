@@ -32,11 +32,14 @@ def secant_pair(old_params: PyTree, old_grad: PyTree, params: PyTree, grad: PyTr
     return scaled(usable, Pair(move, add(change, -shortfall, old_grad), weight))
 
 
-def secant_step(pairs: Pair, grad: PyTree, respond: Callable[[PyTree], PyTree]) -> tuple[PyTree, jax.Array]:
+def secant_step(
+    pairs: Pair, grad: PyTree, respond: Callable[[PyTree], PyTree], guess: jax.Array
+) -> tuple[PyTree, jax.Array]:
     """The Newton step along the pairs, stacked newest first, and a multiple of the base's response elsewhere.
 
     This is the two-loop recursion of L-BFGS, with the base optimiser as the first guess at the inverse
-    Hessian. So Adam keeps its scaling, and a frozen parameter stays frozen.
+    Hessian. So Adam keeps its scaling, and a frozen parameter stays frozen. The multiple is `guess` if the
+    newest pair is of no use, as at a minimum, where the base's own step would leave on stale momentum.
 
     Returns:
         The step, and the multiple, which is 0 if the step is of no use.
@@ -53,6 +56,8 @@ def secant_step(pairs: Pair, grad: PyTree, respond: Callable[[PyTree], PyTree]) 
     rest, lengths = jax.lax.scan(remove, grad, pairs)
     newest = jax.tree.map(lambda stack: stack[0], pairs)
     multiple = -1 / (newest.weight * dot(newest.change, respond(newest.change)))
+    multiple = jnp.where(newest.weight > 0, multiple, guess)
     step, _ = jax.lax.scan(restore, scaled(multiple, respond(rest)), (pairs, lengths), reverse=True)
     descent = -dot(grad, step)
-    return step, jnp.where(jnp.isfinite(descent) & (descent > 0) & (multiple > 0), multiple, 0)
+    downhill = jnp.isfinite(descent) & ((descent > 0) | (dot(grad, grad) == 0))
+    return step, jnp.where(downhill & jnp.isfinite(multiple) & (multiple > 0), multiple, 0)

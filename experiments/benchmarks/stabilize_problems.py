@@ -149,7 +149,9 @@ def poisson() -> Problem:
 DEVELOPMENT: dict[str, Callable[[], Problem]] = {
     "spiked quadratic": lambda: quadratic(np.r_[1000, 500, 200, 100, np.linspace(0.1, 1, 96)], 1e-8),
     "power-law quadratic": lambda: quadratic(1000 / np.arange(1, 101) ** 2, 1e-6),
-    "Rosenbrock": lambda: Problem(lambda x: (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2, jnp.array([-1.2, 1]), 1e-4),
+    "Rosenbrock": lambda: Problem(
+        lambda x: (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2, jnp.array([-1.2, 1]), 1e-4
+    ),
     "quartic": lambda: Problem(lambda x: jnp.sum((x - 5) ** 4), jnp.array([1.0, 2.0]), 1e-6),
     "logistic": logistic,
     "tanh, full batch": lambda: digit_network(jnp.tanh, problems.squared_error, 0.02, None),

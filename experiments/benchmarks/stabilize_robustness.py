@@ -59,7 +59,9 @@ def cost_table(records: dict[str, dict[str, Record]], unit: str) -> list[Record]
         costs = {name: methods[name]["costs"].get("1000.0", {}).get(unit, np.inf) for name in STABILIZED}
         costs |= {name: cheapest(methods[name], unit) for name in TUNED_PEERS | UNTUNED_PEERS}
         ratio = costs["stabilize(Adam)"] / min(costs[name] for name in UNTUNED_PEERS)
-        shown = {name: round(cost) if unit != "seconds" else 1000 * cost for name, cost in costs.items() if cost < np.inf}
+        shown = {
+            name: round(cost) if unit != "seconds" else 1000 * cost for name, cost in costs.items() if cost < np.inf
+        }
         rows.append({unit.replace("seconds", "ms"): problem} | dict.fromkeys(costs, "–") | shown | {"ratio": ratio})
     ratios = [row["ratio"] for row in rows if 0 < row["ratio"] < np.inf]
     return [*rows, {next(iter(rows[0])): "geometric mean", "ratio": statistics.geometric_mean(ratios or [np.nan])}]

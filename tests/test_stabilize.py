@@ -1,0 +1,213 @@
+"""What `stabilize` does to runs whose answers are known."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from cgd_jax import Run, stabilize, stabilize_report, sweep
+from cgd_jax.run import take_step
+
+BASES = {
+    "sgd": optax.sgd,
+    "momentum": functools.partial(optax.sgd, momentum=0.9),
+    "nesterov": functools.partial(optax.sgd, momentum=0.9, nesterov=True),
+    "adam": optax.adam,
+}
+LARGE_RATES = [1.0, 10.0, 100.0, 1000.0]
+
+RNG = np.random.default_rng(0)
+X = RNG.normal(size=(60, 12))
+Y = X @ np.r_[3, -2, 1, np.zeros(9)] + 0.5 * RNG.normal(size=60)
+
+
+def train(make_run, values, steps):
+    """The final parameters and report of `make_run(value)`, for each value, from one compilation."""
+
+    def final(value):
+        run = make_run(value)
+
+        def step(index, carry):
+            after = take_step(dataclasses.replace(run, params=carry[0], opt_state=carry[1], step=index)).run
+            return after.params, after.opt_state
+
+        return jax.lax.fori_loop(0, steps, step, (run.params, run.opt_state))
+
+    return jax.jit(lambda values: jax.lax.map(final, values))(jnp.asarray(values))
+
+
+def least_squares(w, rows=slice(None)):
+    return jnp.mean((jnp.asarray(X)[rows] @ w - jnp.asarray(Y)[rows]) ** 2) / 2
+
+
+def eight_rows(key, step):
+    return jax.random.randint(key, (8,), 0, 60)
+
+
+def distance(points, solution):
+    return np.abs(np.asarray(points) - solution).max(axis=-1)
+
+
+def test_an_overshoot_becomes_the_newton_step_and_is_reported(dtype):
+    x, state = train(lambda rate: Run(lambda x: 2 * (x - 3) ** 2, 5.0, stabilize(optax.sgd(rate))), [2.0], 1)
+    report = stabilize_report(state)
+    np.testing.assert_allclose([x, report.curvature, report.effective_rate, report.scale], [[3], [4], [0.25], [0.125]])
+    assert (report.steps, report.repaired_share, report.trials, report.skipped, report.stuck_for) == (1, 1, 2, 0, 0)
+    assert x.dtype == report.curvature.dtype == dtype
+
+
+@pytest.mark.parametrize("base", ["sgd", "nesterov", "adam"])
+def test_a_spiked_quadratic_is_solved_at_any_large_rate(base):
+    rotation = np.linalg.qr(np.random.default_rng(1).normal(size=(100, 100)))[0]
+    root = np.sqrt(np.r_[1000, 500, 200, 100, np.linspace(0.1, 1, 96)])[:, None] * rotation
+    loss = lambda x: jnp.sum((root @ (x - 1)) ** 2) / 2
+    ends, _ = train(lambda rate: Run(loss, jnp.zeros(100), stabilize(BASES[base](rate))), [*LARGE_RATES, 1e12], 500)
+    assert (jax.vmap(loss)(ends) < 1e-8 * loss(jnp.zeros(100))).all()
+
+
+def test_rosenbrock_is_solved_at_any_large_rate(dtype):
+    loss = lambda x: (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2
+    ends, _ = train(lambda rate: Run(loss, jnp.array([-1.2, 1]), stabilize(optax.adam(rate))), LARGE_RATES, 150)
+    assert distance(ends, 1).max() < (1e-4 if dtype is np.float32 else 1e-10)
+
+
+def test_an_exponential_wall_is_survived_from_either_side():
+    make_run = lambda case: Run(lambda x: jnp.exp(x) - x, case[0], stabilize(optax.adam(case[1])))
+    ends, _ = train(make_run, [(start, rate) for start in (-20.0, 5.0) for rate in (1.1, 1000.0)] + [(30.0, 1e3)], 500)
+    assert np.abs(ends).max() < 1e-4
+
+
+def test_a_huge_constant_in_the_loss_does_not_stop_float32():
+    loss = lambda x: 1e6 + jnp.sum(jnp.geomspace(1, 100, 20) * (x - 1) ** 2)
+    ends, _ = train(lambda rate: Run(loss, jnp.zeros(20), stabilize(optax.sgd(rate))), LARGE_RATES, 300)
+    assert distance(ends, 1).max() < 1e-4
+
+
+@pytest.mark.parametrize(("momentum", "stable"), [(None, [0.1, 1.0, 1.9]), (0.9, [0.01, 0.3, 1.0, 1.9])])
+def test_a_stable_run_is_untouched_and_an_unstable_one_is_not(momentum, stable):
+    loss = lambda x: jnp.sum(jnp.array([1.0, 0.3, 0.01]) * x**2) / 2
+    make_run = lambda wrap: lambda rate: Run(loss, jnp.ones(3), wrap(optax.sgd(rate, momentum)))
+    rates = [*stable, 3.9 if momentum else 2.05]
+    (ours, state), (plain, _) = train(make_run(stabilize), rates, 200), train(make_run(lambda tx: tx), rates, 200)
+    np.testing.assert_allclose(ours[:-1], plain[:-1], rtol=1e-3, atol=1e-7)
+    assert (stabilize_report(state).repaired > 0).tolist() == [False] * len(stable) + [True]
+    assert loss(ours[-1]) < 1e-6 < 1 < loss(plain[-1])
+
+
+def test_a_cycle_at_the_exact_edge_is_broken():
+    ends, _ = train(lambda rate: Run(lambda x: jnp.abs(x - 0.3), 5.0, stabilize(optax.sgd(rate))), [1.0], 1000)
+    assert abs(ends[0] - 0.3) < 0.01  # plain SGD hops between 0 and 1 for ever
+
+
+def test_a_lasso_ends_about_as_near_as_plain_sgd_and_does_not_jam():
+    solution, step = np.zeros(12), 0.3
+    for _ in range(2000):  # proximal gradient descent
+        solution -= step * X.T @ (X @ solution - Y) / 60
+        solution = np.sign(solution) * np.maximum(np.abs(solution) - step * 0.1, 0)
+    loss = lambda w: least_squares(w) + 0.1 * jnp.abs(w).sum()
+    make_run = lambda wrap: lambda rate: Run(loss, jnp.zeros(12), wrap(optax.sgd(rate)))
+    ours = distance(train(make_run(stabilize), [0.01, 0.1, 1000.0], 3000)[0], solution)
+    plain = distance(train(make_run(lambda tx: tx), [0.01, 0.1], 3000)[0], solution)
+    assert (ours[:2] < 3 * plain).all()
+    assert ours[2] < 0.005
+
+
+def test_weight_decay_outside_the_loss_still_gives_the_ridge_solution():
+    base = lambda rate: optax.chain(optax.add_decayed_weights(0.3), optax.sgd(rate))
+    ends, _ = train(lambda rate: Run(least_squares, jnp.zeros(12), stabilize(base(rate))), LARGE_RATES, 1000)
+    assert distance(ends, np.linalg.solve(X.T @ X / 60 + 0.3 * np.eye(12), X.T @ Y / 60)).max() < 1e-4
+
+
+@pytest.mark.parametrize("base", ["momentum", "adam"])
+def test_under_noise_a_decaying_rate_ends_as_near_as_the_base_does(base):
+    def errors(wrap, rates):
+        def make_run(case):
+            tx = wrap(BASES[base](lambda step: case[0] * (1 + jnp.cos(jnp.pi * step / 2000)) / 2))
+            return Run(least_squares, jnp.zeros(12), tx, batch_fn=eight_rows, key=jax.random.key(case[1].astype(int)))
+
+        ends, _ = train(make_run, [(rate, seed) for rate in rates for seed in range(8)], 2000)
+        return distance(ends, np.linalg.lstsq(X, Y)[0]).reshape(-1, 8).mean(axis=1)
+
+    assert errors(lambda tx: stabilize(tx, memory=0), [0.02, 1000.0]).max() < 1.3 * errors(lambda tx: tx, [0.02])[0]
+
+
+def test_a_quiet_minibatch_run_is_untouched_and_a_huge_rate_gets_as_low_a_noise_floor():
+    make_run = lambda rate: Run(least_squares, jnp.zeros(12), stabilize(optax.adam(rate)), batch_fn=eight_rows)
+    ends, state = train(make_run, [0.01, 1000.0], 3000)
+    quiet, huge = distance(ends, np.linalg.lstsq(X, Y)[0])
+    assert stabilize_report(state).repaired[0] == 0
+    assert huge < 2 * quiet < 0.2
+
+
+def test_control_returns_to_the_base_when_its_rate_has_decayed():
+    loss = lambda x: jnp.sum(jnp.geomspace(1e-3, 1, 50) * x**2)
+    make_run = lambda rate: Run(loss, jnp.ones(50), stabilize(optax.sgd(lambda t: jnp.where(t < 10, rate, 1e-3))))
+    report = stabilize_report(train(make_run, [100.0], 200)[1])
+    assert 10 <= report.repaired[0] < 50
+    np.testing.assert_allclose(report.effective_rate, 1e-3, rtol=0.2)
+
+
+def test_a_frozen_parameter_stays_frozen():
+    base = lambda rate: optax.chain(optax.adam(rate), optax.freeze({"free": False, "frozen": True}))
+    loss = lambda p: (p["free"] + p["frozen"] - 3) ** 2
+    end, _ = train(lambda rate: Run(loss, {"free": 0.0, "frozen": 1.0}, stabilize(base(rate))), [1000.0], 30)
+    assert end["frozen"] == 1
+    np.testing.assert_allclose(end["free"], 2, rtol=1e-5)
+
+
+def test_a_bad_batch_is_skipped_without_a_trace():
+    tx = stabilize(optax.adam(100.0))
+
+    @jax.jit
+    def step(x, state, noise):
+        loss = lambda x: jnp.sum(x**4) + noise[0] + jnp.sqrt(noise[1] + 0 * x[0])
+        return tx.update(jax.grad(loss)(x), state, x, value_fn=loss)
+
+    x = jnp.array([1.0, 2.0])
+    state = tx.init(x)
+    for _ in range(3):
+        update, state = step(x, state, jnp.array([0.0, 1.0]))
+        x += update
+    for bad in ([np.nan, 1.0], [np.inf, 1.0], [0.0, 0.0]):  # the last has a finite loss and a NaN gradient
+        update, after = step(x, state, jnp.array(bad))
+        assert update.tolist() == [0, 0]
+        jax.tree.map(np.testing.assert_array_equal, after._replace(report=None), state._replace(report=None))
+        assert (after.report.skipped, after.report.stuck_for, after.report.repaired) == (1, 1, 3)
+
+
+def test_a_run_that_cannot_move_says_so():
+    loss = lambda x: jnp.where(x > 0, jnp.nan, -x)  # every step downhill leaves the domain
+    end, state = train(lambda rate: Run(loss, 0.0, stabilize(optax.sgd(rate))), [1.0], 5)
+    assert (end, stabilize_report(state).stuck_for, stabilize_report(state).effective_rate) == (0, 5, 0)
+
+
+def test_a_sweep_converges_at_every_rate():
+    make_run = lambda rate: Run(
+        lambda x: jnp.sum(jnp.array([4.0, 1.0]) * (x - 3) ** 2), jnp.zeros(2), stabilize(optax.sgd(rate))
+    )
+    observe = {"repaired": lambda run: stabilize_report(run.opt_state).repaired}
+    result = sweep(make_run, {"rate": [0.1, 1.0, 1000.0]}, 200, observe=observe)
+    assert (result.loss < 1e-10).all()
+    assert (result.repaired > 0).values.tolist() == [False, True, True]
+
+
+def test_wrong_calls_name_their_cause():
+    tx, x = stabilize(optax.sgd(1.0)), jnp.ones(2)
+    with pytest.raises(TypeError, match=r"tx.update\(grads, state, params, value_fn=lambda params"):
+        tx.update(x, tx.init(x), x)
+    with pytest.raises(ValueError, match="needs the parameters"):
+        tx.update(x, tx.init(x), value_fn=jnp.sum)
+    with pytest.raises(TypeError, match="returned a tuple"):
+        tx.update(x, tx.init(x), x, value_fn=lambda x: (x.sum(), "aux"))
+    with pytest.raises(TypeError, match="real floating-point"):
+        tx.init(x * 1j)
+    with pytest.raises(TypeError, match="optax transformation"):
+        stabilize(optax.adam)
+    with pytest.raises(ValueError, match="memory"):
+        stabilize(optax.adam(1.0), memory=-1)
+    with pytest.raises(ValueError, match="found 0"):
+        stabilize_report(optax.adam(1.0).init(x))
