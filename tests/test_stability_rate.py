@@ -12,6 +12,7 @@ import pytest
 
 import cgd_jax
 from cgd_jax import MatrixGain, Run, cgd, critical_learning_rate, design_gains, step_stability
+from cgd_jax.run import take_step
 
 heavy_ball = lambda rate: optax.sgd(rate, momentum=0.9)
 
@@ -128,6 +129,7 @@ def test_a_saddle_is_seen_without_a_dense_hessian():
     assert critical_learning_rate(optax.sgd, bowl(np.r_[4.0, -0.05, np.linspace(0, 3, 3000)]), jnp.zeros(3002)) == 0
 
 
+@jax.default_matmul_precision("highest")
 def test_a_trained_equinox_model_loses_stability_at_the_critical_rate():
     params, static = eqx.partition(
         eqx.nn.MLP(3, "scalar", 24, 1, jnp.tanh, key=jax.random.key(0)), eqx.is_inexact_array
@@ -189,7 +191,8 @@ def test_a_matrix_gain_takes_one_step_where_no_scalar_is_stable(dtype):
     loss, center = random_problem(1, [4.0, 2.0, 1.0])
     design = design_gains(loss, center, 5.0)
     assert (design.interval, design.feasible, type(design.k2)) == (None, True, MatrixGain)
-    after = cgd_jax.run.take_step(Run(loss, center + 1, design.optimizer())).run
+    with jax.default_matmul_precision("highest"):
+        after = take_step(Run(loss, center + 1, design.optimizer())).run
     np.testing.assert_allclose(after.params, center, atol=200 * np.finfo(dtype).eps)
 
 

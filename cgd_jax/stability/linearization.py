@@ -24,7 +24,7 @@ class Precision:
 
     eps: float
     count: int
-    magnitude: float
+    largest: float
 
     @classmethod
     def at(cls, params: PyTree) -> "Precision":
@@ -32,8 +32,13 @@ class Precision:
         return cls(
             eps=max(float(jnp.finfo(leaf.dtype).eps) for leaf in leaves),
             count=sum(leaf.size for leaf in leaves),
-            magnitude=max(float(np.abs(leaf).max(initial=1.0)) for leaf in leaves),
+            largest=max(float(np.abs(leaf).max(initial=0.0)) for leaf in leaves),
         )
+
+    @property
+    def magnitude(self) -> float:
+        """The size against which distances are judged. A point near the origin gives none of its own."""
+        return max(self.largest, 1.0)
 
     @property
     def rounding(self) -> float:
@@ -90,6 +95,7 @@ class Field:
 
         longest = 8 * self.precision.eps**0.5 * self.precision.magnitude
         distances = longest / 8.0 ** np.arange(8)
+        distances = distances[distances > 2 * self.precision.eps * self.precision.largest]  # less would round away
         return None if any(predicts(distance) and predicts(-distance) for distance in distances) else NOT_SMOOTH
 
 
