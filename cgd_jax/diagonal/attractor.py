@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cgd_jax.diagonal.setting import Setting
 from cgd_jax.diagonal.matrix_free import cold_start
 from cgd_jax.diagonal.model import Weights
+from cgd_jax.diagonal.setting import Setting
 
 LONGEST_PERIOD = 64
 # Fractions of the residual's swing in one step. A near return settles the lag, and only a close one makes it a

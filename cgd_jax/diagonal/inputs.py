@@ -54,8 +54,7 @@ def one_number(name: str, value: Any) -> Any:
     array = positive(name, value)
     if array.ndim:
         raise ValueError(f"{name} must be one number here, got shape {array.shape}. For a grid, use analyze or sweep.")
-    # A Python float takes the precision of the parameters, whatever it is.
-    return float(array) if isinstance(array, np.ndarray) else array
+    return array
 
 
 def grid_axes(values: dict[str, np.ndarray], features: int) -> list[np.ndarray]:

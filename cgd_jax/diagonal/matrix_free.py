@@ -55,7 +55,7 @@ def sharpness(X: Any, y: Any, params: Weights) -> jax.Array:
     shapes = [np.shape(w) for w in params]
     if shapes != [X.shape[1:]] * 2:
         raise ValueError(f"params must be two vectors of {X.shape[1]} weights, got the shapes {shapes}.")
-    return _sharpness(X, y, Weights(*(w if hasattr(w, "dtype") else np.asarray(w) for w in params)))
+    return _sharpness(X, y, Weights(*map(jnp.asarray, params)))
 
 
 @jax.jit

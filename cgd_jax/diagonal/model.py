@@ -107,5 +107,6 @@ def make_run(
     elif eta is None:
         raise TypeError("make_run needs eta, or an optimizer that has its rate, such as optax.adam(0.01).")
     else:
-        optimizer = optimizer(one_number("eta", eta))
+        # As an array the rate is data, so runs at different rates share their compiled code.
+        optimizer = optimizer(jnp.asarray(one_number("eta", eta), X.dtype))
     return Run(network_loss(X, y, loss), start_weights(X, plus * alpha, minus * alpha), optimizer)

@@ -1,6 +1,6 @@
 """The regimes, and the rules that name a run's."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -60,7 +60,7 @@ def classify(runs: Columns, steps: int, can_interpolate: bool) -> np.ndarray:
     return np.select(list(rules.values()), list(map(np.int8, rules)), np.int8(Regime.undecided))
 
 
-def confirmed_in_float32(runs: Columns, twins: list[Columns]) -> np.ndarray:
+def confirmed_in_float32(runs: Columns, twins: Sequence[Columns]) -> np.ndarray:
     """The regimes that twins at slightly different rates bear out, and `undecided` for the rest.
 
     Near a boundary, or after a chaotic transient, rounding chooses the regime, and then the twins part ways.

@@ -1,6 +1,6 @@
 """The data and the rate of one run, and its step."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ from cgd_jax.run import Run, take_step
 class Setting(NamedTuple):
     """`y` lies in the range of `X`, and `unit` is one over the size against which residuals are judged."""
 
-    X: jax.Array
-    y: jax.Array
-    eta: jax.Array
-    unit: jax.Array
+    X: Any  # NumPy arrays on the host, with a row for each run
+    y: Any
+    eta: Any
+    unit: Any
 
     def descend(self, weights: Weights) -> Weights:
         """One step of gradient descent."""

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from cgd_jax.diagonal import matrix_free, rank_one
-from cgd_jax.diagonal.setting import Setting
 from cgd_jax.diagonal.model import Weights, residual
+from cgd_jax.diagonal.setting import Setting
 
 EDGE = 2.0  # of η·sharpness
 DIVERGED_KICK = 1e6

@@ -5,6 +5,9 @@ from cgd_jax.plots.lines import curves as curves
 from cgd_jax.plots.maps import label_legend as label_legend
 from cgd_jax.plots.maps import label_map as label_map
 from cgd_jax.plots.maps import value_map as value_map
+from cgd_jax.plots.regimes import against_prediction as against_prediction
+from cgd_jax.plots.regimes import bifurcation as bifurcation
+from cgd_jax.plots.regimes import boundaries as boundaries
 from cgd_jax.plots.stability import eigenvalues as eigenvalues
 from cgd_jax.plots.stability import stable_gains as stable_gains
 from cgd_jax.plots.style import LABEL_COLORS as LABEL_COLORS
