@@ -17,10 +17,12 @@ from .curvature.spectrum import sharpness as sharpness
 from .curvature.thresholds import stability_threshold as stability_threshold
 from .gains import MatrixGain as MatrixGain
 from .run import Run as Run
+from .stability.critical_rate import CriticalRate as CriticalRate
 from .stability.critical_rate import critical_learning_rate as critical_learning_rate
 from .stability.design import GainDesign as GainDesign
 from .stability.design import design_gains as design_gains
 from .stability.discrete import step_stability as step_stability
+from .stability.flow import FlowStability as FlowStability
 from .stability.flow import flow_stability as flow_stability
 from .stability.flow import remark2_gains as remark2_gains
 from .stability.integration import integrate_flow as integrate_flow

@@ -93,7 +93,7 @@ def real_params(params: PyTree) -> PyTree:
         if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
             hint = (
                 "Split a model into its arrays and the rest, with equinox.partition or flax.nnx.split."
-                if dtype is None
+                if dtype is None or dtype == jnp.bool
                 else "Write 1.0 for 1, and a complex number as two real ones."
             )
             raise TypeError(

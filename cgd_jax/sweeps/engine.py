@@ -70,7 +70,7 @@ class GridJob:
         }
 
     def run(self, bar: tqdm, checkpoint: Checkpoint | None = None, part: int = 0) -> dict[str, np.ndarray]:
-        """Each output of the program, with the grid's axes first. `part` tells the jobs that share a checkpoint apart."""
+        """Each output, with the grid's axes first. `part` tells the jobs that share a checkpoint apart."""
         layout = self.layout if checkpoint is None else checkpoint.layout(part, self.layout)
         outputs = _Run(self, layout, bar, checkpoint, part).all_blocks()
         grid = tuple(map(len, self.axes.values()))

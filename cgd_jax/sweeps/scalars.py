@@ -23,8 +23,8 @@ _MAX_NODES = 2500
 
 _ELEMENTWISE = frozenset(
     """abs add and atan2 ceil clamp convert_element_type cos div eq exp exp2 expm1 floor ge gt integer_pow is_finite
-    le log log1p logistic lt max min mul ne neg not one_minus_square or pow rem round rsqrt select_n sign sin sqrt square sub tanh
-    xor""".split()  # noqa: SIM905
+    le log log1p logistic lt max min mul ne neg not one_minus_square or pow rem round rsqrt select_n sign sin
+    sqrt square sub tanh xor""".split()  # noqa: SIM905
 )
 _REDUCTIONS = {
     "reduce_sum": lax.add_p,
