@@ -121,8 +121,8 @@ def test_a_tiny_weight_keeps_its_gradient_beside_a_large_one():
 
 
 def test_make_run_can_be_swept():
-    make_run = lambda eta, alpha: diagonal.make_run([1.0, 0.5], 1.0, eta=eta, alpha=alpha)
-    result = cgd_jax.sweep(make_run, {"eta": [0.3, 2.6], "alpha": [0.01]}, steps=300)
+    make_run = lambda eta, alpha, x: diagonal.make_run([[1.0, x]], 1.0, eta=eta, alpha=alpha)
+    result = cgd_jax.sweep(make_run, {"eta": [0.3, 2.6], "alpha": [0.01], "x": [0.5]}, steps=300)
     assert cgd_jax.count_labels(result.outcome) == {"converged": 1, "diverged": 1}
 
 

@@ -30,7 +30,7 @@ def checked_scales(scales: Any) -> tuple[float, float]:
 
 def finite(name: str, value: Any) -> Any:
     """`value` as a float64 array. Inside `jit` or a sweep there are no values to check, and it is left alone."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in (value if isinstance(value, list | tuple) else [value])):
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
         return jax.numpy.asarray(value)
     array = np.asarray(value)
     if not (jax.dtypes.issubdtype(array.dtype, np.floating) or array.dtype.kind in "iub"):
