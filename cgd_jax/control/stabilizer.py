@@ -110,8 +110,8 @@ def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> op
     def init(params: PyTree) -> StabilizeState:
         arrays = real_params(params)
         dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(arrays))
-        counts = (jnp.zeros((), jnp.int32) for _ in range(5))
-        report = StabilizeReport(*counts, jnp.ones((), dtype), jnp.zeros((), dtype), jnp.zeros((), dtype))
+        types = [jnp.int32] * 5 + [dtype] * 3
+        report = StabilizeReport._make(jnp.zeros((), kind) for kind in types)._replace(scale=jnp.ones((), dtype))
         return StabilizeState(base.init(params), free_governor(dtype), empty_trail(arrays, memory, dtype), report)
 
     def update(
@@ -128,7 +128,7 @@ def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> op
 
         return _control(_like(point.params, base_step), step_for, point, state._replace(base_state=base_state))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, update)  # pyrefly: ignore[bad-argument-type]
 
 
 def stabilize_report(state: optax.OptState) -> StabilizeReport:

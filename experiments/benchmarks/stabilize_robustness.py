@@ -1,6 +1,6 @@
 """What `stabilize` and its peers pay to reach a target, and their held-out loss, at rates from 1e-4 to 1000.
 
-About half an hour of CPU in all: use --workers, or choose --problems.
+About 20 minutes of CPU in all: use --workers, or choose --problems.
 """
 
 import itertools
@@ -39,7 +39,7 @@ def measure(job: tuple[str, str]) -> Record:
         if end.loss <= problem.target:
             steps = int(end.step)
             seconds = first_and_warm(lambda rate=rate, steps=steps: train(rate, 0, steps, False), repeats=1)
-            costs[rate] = {"steps": steps, "gradients": float(end.gradients), "seconds": min(seconds)}
+            costs[rate] = {"steps": steps, "gradients": float(end.gradients), "ms": 1000 * min(seconds)}
     if problem.batch_fn is not None and name in BASES | STABILIZED:
         score = jax.jit(problem.loss_fn)
         for rate in RATES[2:] if name in STABILIZED else RATES[2:10]:
@@ -48,23 +48,23 @@ def measure(job: tuple[str, str]) -> Record:
     return {"problem": job[0], "method": name, "costs": costs, "held_out": held_out}
 
 
-def cheapest(record: Record, unit: str) -> float:
-    return min((cost[unit] for cost in record["costs"].values()), default=np.inf)
+def cost_of(record: Record, unit: str) -> float:
+    """The cost to the target: of `stabilize` at rate 1000, and of a peer at its best rate."""
+    rates = ["1000.0"] if record["method"] in STABILIZED else record["costs"]
+    return min((record["costs"][rate][unit] for rate in rates if rate in record["costs"]), default=np.inf)
 
 
 def cost_table(records: dict[str, dict[str, Record]], unit: str) -> list[Record]:
-    """`stabilize` at rate 1000, each peer at its best rate, and `stabilize(Adam)` over the best untuned peer."""
-    rows = []
-    for problem, methods in records.items():
-        costs = {name: methods[name]["costs"].get("1000.0", {}).get(unit, np.inf) for name in STABILIZED}
-        costs |= {name: cheapest(methods[name], unit) for name in TUNED_PEERS | UNTUNED_PEERS}
-        ratio = costs["stabilize(Adam)"] / min(costs[name] for name in UNTUNED_PEERS)
-        shown = {
-            name: round(cost) if unit != "seconds" else 1000 * cost for name, cost in costs.items() if cost < np.inf
-        }
-        rows.append({unit.replace("seconds", "ms"): problem} | dict.fromkeys(costs, "–") | shown | {"ratio": ratio})
-    ratios = [row["ratio"] for row in rows if 0 < row["ratio"] < np.inf]
-    return [*rows, {next(iter(rows[0])): "geometric mean", "ratio": statistics.geometric_mean(ratios or [np.nan])}]
+    """Each method's cost, and the geometric mean of `stabilize(Adam)`'s over it where both reach the target."""
+    costs = {name: np.array([cost_of(methods[name], unit) for methods in records.values()]) for name in METHODS}
+    costs["best untuned"] = np.min([costs[name] for name in UNTUNED_PEERS], axis=0)
+    ours, rows = costs["stabilize(Adam)"], []
+    for name, theirs in costs.items():
+        both = np.isfinite(theirs) & np.isfinite(ours)
+        cells = [(f"{cost:.0f}" if cost >= 10 else cost) if cost < np.inf else "–" for cost in theirs]
+        ratio = statistics.geometric_mean(ours[both] / theirs[both]) if both.any() else "–"
+        rows.append({unit: name} | dict(zip(records, cells, strict=True)) | {"stabilize(Adam) / this": ratio})
+    return rows
 
 
 def held_out_table(records: dict[str, dict[str, Record]]) -> list[Record]:
@@ -108,7 +108,7 @@ def main(_: list[str]) -> None:
     records = {problem: {name: done[problem, name] for name in METHODS} for problem in CHOSEN.value}
     reached = sum(len(methods[name]["costs"]) for methods in records.values() for name in STABILIZED)
     print(f"stabilize reached the target in {reached} of {len(records) * len(STABILIZED) * len(LARGE_RATES)} runs.")
-    for table in (cost_table(records, "gradients"), cost_table(records, "seconds"), held_out_table(records)):
+    for table in (cost_table(records, "gradients"), cost_table(records, "ms"), held_out_table(records)):
         if table:
             print_table(table)
 
