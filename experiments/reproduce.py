@@ -49,7 +49,7 @@ def main(argv: list[str]) -> None:
     if argv[1:] or not scripts.keys() >= set(names):
         raise app.UsageError(f"Choose experiments with --only, from: {', '.join(scripts)}.")
     start = time.perf_counter()
-    print(f"Running {len(names)} experiments, {JOBS.value} at a time.\n", flush=True)
+    print(f"Running, {JOBS.value} at a time: {', '.join(names)}\n", flush=True)
     with ThreadPoolExecutor(JOBS.value) as pool:
         passed = list(pool.map(succeeds, (scripts[name] for name in names)))
     if not all(passed):

@@ -37,3 +37,9 @@ def test_one_failing_script_fails_the_whole_and_the_others_still_run(tmp_path):
     assert (done.returncode, done.stderr) == (1, "FAILED: bad\n")
     assert "ZeroDivisionError" in done.stdout
     assert "it ran" in done.stdout
+
+
+def test_the_manual_lists_every_experiment():
+    page = (EXPERIMENTS.parent / "docs" / "experiments.md").read_text(encoding="utf-8")
+    scripts = [path.stem for path in EXPERIMENTS.glob("*.py") if "app.run(" in path.read_text(encoding="utf-8")]
+    assert [name for name in scripts if f"| `{name}` |" not in page] == ["reproduce"]
