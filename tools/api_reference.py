@@ -35,6 +35,7 @@ def reference() -> str:
     index = [f"| {title} | {', '.join(map(link, names))} |" for title, names in topics.items()]
     parts = [
         "# API reference",
+        "<!-- fmt: off -->",  # ruff would reformat the examples, and the page would then be stale.
         "Built from the docstrings by `make api`. Every name is an attribute of `cgd_jax`.",
         "\n".join(["| Topic | Names |", "|---|---|", *index]),
     ]
