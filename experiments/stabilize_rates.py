@@ -84,7 +84,9 @@ def main(_: list[str]) -> None:
     left.set(title="Rosenbrock", ylabel=f"loss, drawn no lower than {FLOOR:g}", ylim=(FLOOR / 5, 1e3))
     right.set(title="tanh network on digits, batches of 32", ylabel="held-out loss", ylim=(0.05, 3))
     figure.legend(*left.get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.suptitle(f"Loss after {STEPS.value} steps. A line ends where its runs diverge; a hidden one lies under its variant.")
+    figure.suptitle(
+        f"Loss after {STEPS.value} steps. A line ends where its runs diverge; a hidden one lies under its variant."
+    )
     output.save("stabilize_rates", figure, data)
 
 

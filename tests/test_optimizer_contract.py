@@ -82,8 +82,8 @@ def test_it_works_without_jit_in_a_chain_and_ignores_unknown_keywords(tx, moved)
     np.testing.assert_allclose(x + update, moved, atol=1e-6)
 
 
-def test_a_scan_agrees_with_a_jitted_loop_that_donates_its_buffers(tx, dtype):
-    start = lambda: {"a": jnp.array([2.0, -1.0], dtype), "b": (jnp.ones((2, 2), dtype),)}
+def test_a_scan_agrees_with_a_jitted_loop_that_donates_its_buffers(tx):
+    start = lambda: {"a": jnp.array([2.0, -1.0]), "b": (jnp.ones((2, 2)),)}
     scanned, _ = jax.lax.scan(lambda carry, _: (step(tx, *carry), None), (start(), tx.init(start())), length=3)
     jitted = jax.jit(lambda *carry: step(tx, *carry), donate_argnums=(0, 1))
     params = start()

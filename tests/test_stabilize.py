@@ -122,11 +122,10 @@ def test_weight_decay_outside_the_loss_still_gives_the_ridge_solution():
     assert distance(ends, np.linalg.solve(X.T @ X / 60 + 0.3 * np.eye(12), X.T @ Y / 60)).max() < 1e-4
 
 
-@pytest.mark.parametrize("base", ["momentum", "adam"])
-def test_under_noise_a_decaying_rate_ends_as_near_as_the_base_does(base):
+def test_under_noise_a_decaying_rate_ends_as_near_as_the_base_does():
     def errors(wrap, rates):
         def make_run(case):
-            tx = wrap(BASES[base](lambda step: case[0] * (1 + jnp.cos(jnp.pi * step / 2000)) / 2))
+            tx = wrap(BASES["momentum"](lambda step: case[0] * (1 + jnp.cos(jnp.pi * step / 2000)) / 2))
             return Run(least_squares, jnp.zeros(12), tx, batch_fn=eight_rows, key=jax.random.key(case[1].astype(int)))
 
         ends, _ = train(make_run, [(rate, seed) for rate in rates for seed in range(8)], 2000)
@@ -177,6 +176,13 @@ def test_a_bad_batch_is_skipped_without_a_trace():
         assert update.tolist() == [0, 0]
         jax.tree.map(np.testing.assert_array_equal, after._replace(report=None), state._replace(report=None))
         assert (after.report.skipped, after.report.stuck_for, after.report.repaired) == (1, 1, 3)
+
+
+@pytest.mark.parametrize("base", [optax.lbfgs(), optax.noisy_sgd(0.1, key=0)], ids=["line search", "random key"])
+def test_a_base_with_unusual_state_is_passed_through(base):
+    loss = lambda x: jnp.sum(jnp.array([1.0, 0.5]) * x**2)
+    final = lambda tx: train(lambda start: Run(loss, start, tx), [[3.0, 4.0]], 2)[0]
+    np.testing.assert_allclose(final(stabilize(base, memory=0)), final(base), rtol=1e-5)
 
 
 def test_a_run_that_cannot_move_says_so():

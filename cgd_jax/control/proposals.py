@@ -51,20 +51,20 @@ def propose(base_step: PyTree, step_for: StepFor, point: Point, governor: Govern
 
     def repair(proposal: Proposal) -> Proposal:
         if trail.pairs is not None:
-            proposal = _only_if(learning, lambda plain: _corrected(plain, step_for, point, governor.scale), proposal)
+            proposal = only_if(learning, lambda plain: _corrected(plain, step_for, point, governor.scale), proposal)
         step = scaled(jnp.where(proposal.multiple > 0, 1, governor.scale), proposal.step)
         gain, anchor = _gain_and_anchor(step, point, governor, proposal.trail.anchor)
         return proposal._replace(step=step, gain=gain, trail=proposal.trail._replace(anchor=anchor))
 
     trail = trail._replace(unbroken=trail.unbroken & (learning | ~finite))
-    return _only_if(
+    return only_if(
         finite & (governor.engaged_for > 0), repair, Proposal(base_step, zero, jnp.array(False), zero, trail)
     )
 
 
-def _only_if(wanted: jax.Array, change: Callable[[Proposal], Proposal], proposal: Proposal) -> Proposal:
-    """A loop of one turn or none. `lax.cond` would copy the whole trail even when it has nothing to do."""
-    return jax.lax.while_loop(lambda turn: turn[0], lambda turn: (False, change(turn[1])), (wanted, proposal))[1]
+def only_if(wanted: jax.Array, change: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+    """`change(tree)` or `tree`, by a loop of one turn or none. That works in place, where `lax.cond` copies."""
+    return jax.lax.while_loop(lambda turn: turn[0], lambda turn: (False, change(turn[1])), (wanted, tree))[1]
 
 
 def _gain_and_anchor(step: PyTree, point: Point, governor: Governor, anchor: PyTree) -> tuple[jax.Array, PyTree]:

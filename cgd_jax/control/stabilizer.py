@@ -17,7 +17,7 @@ from cgd_jax.control.governor import (
     notice_batch,
 )
 from cgd_jax.control.probe import Point, Search, backtrack, point_at, scaled
-from cgd_jax.control.proposals import StepFor, Trail, empty_trail, propose
+from cgd_jax.control.proposals import StepFor, Trail, empty_trail, only_if, propose
 from cgd_jax.run import LossFn, PyTree, real_params, scalar_loss
 
 _CALL = "tx.update(grads, state, params, value_fn=lambda params: loss(params, batch))"
@@ -120,13 +120,20 @@ def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> op
         point = _point(updates, params, value_fn, extra)
         extra |= {"value_fn": value_fn, "value": point.value, "grad": point.grad}
 
-        base_step, base_state = base.update(updates, state.base_state, params, **extra)
-        base_state = optax.tree.where(jnp.isfinite(point.rounding), base_state, state.base_state)
+        def base_update(grad: PyTree, base_state: optax.OptState, params: PyTree) -> tuple[PyTree, optax.OptState]:
+            step, base_state = base.update(grad, base_state, params, **extra)
+            return _like(point.params, step), base_state
+
+        def advance(held: tuple[PyTree, optax.OptState]) -> tuple[PyTree, optax.OptState]:
+            return base_update(updates, held[1], params)
 
         def step_for(grad: PyTree, params: PyTree) -> PyTree:
-            return _like(params, base.update(grad, base_state, params, **extra)[0])
+            return base_update(grad, base_state, params)[0]
 
-        return _control(_like(point.params, base_step), step_for, point, state._replace(base_state=base_state))
+        held = optax.tree.zeros_like(point.params), state.base_state
+        held = _like(jax.eval_shape(advance, held), held)  # a base may widen its state's types at the first step
+        base_step, base_state = only_if(jnp.isfinite(point.rounding), advance, held)
+        return _control(base_step, step_for, point, state._replace(base_state=base_state))
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyrefly: ignore[bad-argument-type]
 
@@ -206,5 +213,5 @@ def _record(report: StabilizeReport, point: Point, search: Search, scale: jax.Ar
     )
 
 
-def _like(params: PyTree, tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, leaf: jnp.asarray(leaf, x.dtype), params, tree)
+def _like(model: PyTree, tree: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, leaf: jnp.asarray(leaf, x.dtype), model, tree)

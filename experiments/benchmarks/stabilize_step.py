@@ -46,8 +46,8 @@ def training(tx: optax.GradientTransformation, batches: int, donate: bool) -> tu
 
 def main(_: list[str]) -> None:
     cases = {
-        "Adam": (optax.adam(1e-4), 16),
-        "stable": (stabilize(optax.adam(1e-4)), 16),
+        "Adam": (optax.adam(1e-6), 16),
+        "stable": (stabilize(optax.adam(1e-6)), 16),
         "unstable, minibatches": (stabilize(optax.adam(1000.0)), 16),
         "unstable, one batch": (stabilize(optax.adam(1000.0)), 1),
     }
