@@ -26,6 +26,7 @@ LABEL_COLORS = {
     "eos_sustained": "#332288",
     "unstable_interpolator": "#999933",
     "chaotic": "#CC6677",
+    "least_squares": "#AA4499",
 }
 
 
