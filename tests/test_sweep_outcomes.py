@@ -100,6 +100,11 @@ def test_a_run_that_starts_at_its_minimum_has_converged(dtype):
     assert names(sweep(make_run, {"ulps": [0.0, 4.0]}, 200)) == ["converged"] * 2
 
 
+def test_a_pause_between_moves_is_not_a_stall():
+    make_run = lambda eta: Run(lambda x: x**2, 1.0, optax.MultiSteps(optax.sgd(eta), 4))
+    assert names(sweep(make_run, {"eta": [0.0, 0.25, 1.0]}, 1001)) == ["stalled", "converged", "periodic"]
+
+
 def test_a_warm_up_is_not_a_stall():
     schedule = lambda eta: lambda count: jnp.where(count < 1000, 0.0, eta)
     result = sweep(lambda eta: Run(lambda x: x**2, 1.0, optax.sgd(schedule(eta))), {"eta": [0.25, 1.0, 2.0]}, 2000)

@@ -51,6 +51,7 @@ class Probe(NamedTuple):
     grad: PyTree
     next_params: PyTree
     nudged_grad: PyTree  # the gradient at `nudge(params)`
+    longest_move: jax.Array | None  # of the round's steps, if they depend on the time
 
 
 class Scales(NamedTuple):
@@ -103,16 +104,13 @@ def nudge(params: PyTree) -> PyTree:
     return jax.tree.unflatten(structure, [nudged(number, leaf) for number, leaf in enumerate(leaves)])
 
 
-def judge(now: Probe, past: Past, ended: Round, timed: bool) -> tuple[jax.Array, jax.Array, Past]:
-    """The outcome if the run ended here, whether it would end in this same state anyway, and the new past.
-
-    A `timed` run has minibatches or a counter, so a cycle that it was in before proves nothing.
-    """
+def judge(now: Probe, past: Past, ended: Round) -> tuple[jax.Array, jax.Array, Past]:
+    """The outcome if the run ended here, whether it would end in this same state anyway, and the new past."""
     params, opt_state = jax.tree.leaves(now.params), _repeating_state(now.opt_state)
     epsilon, before = _epsilon(params), Scales(*past.scales)
     extent = [jnp.maximum(old, jnp.abs(leaf)) for old, leaf in zip(past.extent, params, strict=True)]
     moves = [jnp.abs(new - old) for new, old in zip(jax.tree.leaves(now.next_params), params, strict=True)]
-    size, travel = _largest(params), _distance(params, past.params)
+    size, travel = _largest(params), distance(params, past.params)
     scales = _measure(before, ended, size, jnp.abs(now.loss), _largest(now.grad), _largest(moves), travel)
 
     def repeats(negligible: float) -> jax.Array:
@@ -133,6 +131,10 @@ def judge(now: Probe, past: Past, ended: Round, timed: bool) -> tuple[jax.Array,
     vanished, vanishing = _gradient_tests(now, before, scales, size)
     settling = vanishing & (travel <= epsilon**0.5 * _largest(extent))
     swings = (scales.move > epsilon**0.5 * size) | ~quiet
+    if now.longest_move is not None:
+        still &= now.longest_move <= jnp.maximum(epsilon**0.6 * size, _NEGLIGIBLE * _largest(extent))
+        hidden_swing = at_rest & (now.longest_move > epsilon**0.5 * _largest(extent))
+        quiet, swings = quiet & ~hidden_swing, swings | hidden_swing
     # The first that holds is the outcome.
     verdicts = {
         Outcome.diverged: _diverged(now, scales, size),
@@ -144,7 +146,7 @@ def judge(now: Probe, past: Past, ended: Round, timed: bool) -> tuple[jax.Array,
     for label, holds in reversed(verdicts.items()):
         outcome = jnp.where(holds, np.int8(label), outcome)
     settled = at_rest & state_repeats
-    if not timed:  # a later round may not be a multiple of the period
+    if now.longest_move is None:  # it will stay in a cycle, whose period may not divide a later round
         scales = scales._replace(cycled=jnp.where(settled & (outcome == Outcome.periodic), 1, before.cycled))
     in_phase = still | (ended.remaining % jnp.maximum(ended.span, 1) == 0)
     return outcome, settled & in_phase, Past(params, opt_state, extent, jnp.stack(scales).astype(past.scales.dtype))
@@ -165,7 +167,7 @@ def _gradient_tests(now: Probe, before: Scales, scales: Scales, size: jax.Array)
     tolerance = epsilon**0.6
     # The gradient that moving every parameter by its own size would make. It does not depend on how
     # steep the start was, and tells rounding from a real gradient.
-    stiffness = _distance(now.nudged_grad, now.grad) / epsilon**0.5
+    stiffness = distance(now.nudged_grad, now.grad) / epsilon**0.5
     rounding = slope <= min(_ROUNDING_ULPS * epsilon, tolerance) * stiffness
     near_zero = slope <= tolerance * stiffness * jnp.minimum(1, scales.peak_travel / size)
     vanished = rounding | near_zero | (slope <= _VANISHED * scales.peak_slope)
@@ -212,7 +214,8 @@ def _largest(tree: PyTree) -> jax.Array:
     return largest.astype(jnp.promote_types(largest.dtype, jnp.float32))
 
 
-def _distance(a: PyTree, b: PyTree) -> jax.Array:
+def distance(a: PyTree, b: PyTree) -> jax.Array:
+    """The largest difference of any entry."""
     return _largest([x - y for x, y in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)])
 
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from cgd_jax.run import PyTree, Run, take_step
 from cgd_jax.sweeps import outcomes
@@ -100,28 +101,33 @@ class Training:
     def start(self, data: PyTree, values: Mapping[str, jax.Array]) -> Cell:
         state, *closures = self.setup(data, values)
         records = {name: each.begin(each.read.out_shapes, self.history_steps) for name, each in self.observers}
-        return Cell(closures, (state, records), outcomes.no_past(*state))
+        past = outcomes.no_past(*state)
+        # A timed run can pause between moves, as under MultiSteps, so one step cannot show that it is still.
+        longest_move = jnp.zeros((), past.scales.dtype) if self.timed else None
+        return Cell(closures, (state, records, longest_move), past)
 
     def step(self, constants: PyTree, carry: PyTree, step: jax.Array) -> PyTree:
-        (closure, closures), (state, records) = constants, carry
+        (closure, closures), (state, records, longest_move) = constants, carry
         records = {
             name: each.add(records[name], functools.partial(each.read, closures[name], state, step), step)
             for name, each in self.observers
         }
-        return self.train(closure, state, step)[0], records
+        after, _, _ = self.train(closure, state, step)
+        if longest_move is not None:
+            longest_move = jnp.maximum(longest_move, outcomes.distance(after.params, state.params))
+        return after, records, longest_move
 
     def review(self, cell: Cell, ended: Round) -> tuple[Cell, jax.Array, dict[str, jax.Array]]:
-        (closure, closures), (state, records) = cell.constants, cell.carry
+        (closure, closures), (state, records, longest_move) = cell.constants, cell.carry
         after, loss, grad = self.train(closure, state, ended.step)
         _, _, nudged_grad = self.train(closure, state._replace(params=outcomes.nudge(state.params)), ended.step)
-        outcome, settled, past = outcomes.judge(
-            Probe(state.params, state.opt_state, loss, grad, after.params, nudged_grad), cell.memory, ended, self.timed
-        )
+        probe = Probe(state.params, state.opt_state, loss, grad, after.params, nudged_grad, longest_move)
+        outcome, settled, past = outcomes.judge(probe, cell.memory, ended)
         finished = (outcome == Outcome.diverged) | (self.stops_at_rest & settled & (outcome != Outcome.undecided))
         outputs = {"outcome": outcome, "steps": ended.step, "loss": loss, "grad_norm": outcomes.norm(grad)}
         for name, each in self.observers:
             outputs[name] = each.end(records[name], each.read(closures[name], state, ended.step), ended.step)
-        return cell._replace(memory=past), finished, outputs
+        return Cell(cell.constants, (state, records, optax.tree.zeros_like(longest_move)), past), finished, outputs
 
 
 def trace_reading(name: str, observer: Final, run: Run, state: State) -> tuple[Traced, list[Any]]:
