@@ -8,7 +8,7 @@ import cgd_jax
 
 PACKAGE = Path(cgd_jax.__file__).parent
 LAYERS = [
-    {"run", "gains", "curvature"},
+    {"run", "gains", "tracing", "curvature"},
     {"control", "stability", "sweeps", "problems"},
     {"diagonal"},
     {"plots"},

@@ -115,6 +115,12 @@ def test_a_grid_of_static_axes_alone_runs():
     assert sweep(parabola, {"eta": schedules}, 1).loss.values.tolist() == [0.25, 0]
 
 
+def test_constant_state_may_be_plain_python():
+    flagged = optax.GradientTransformation(lambda _: (False, 1.0), lambda updates, state, _=None: (updates, state))
+    result = sweep(lambda eta: Run(lambda x: x**2, 1.0, optax.chain(flagged, optax.sgd(eta))), {"eta": [0.25]}, 50)
+    assert result.outcome.item() == Outcome.converged
+
+
 def test_axes_do_not_widen_the_parameters(float64):
     make_run = lambda eta: Run(lambda x: (x @ x).astype(jnp.float32), eta * jnp.ones(2, jnp.bfloat16), optax.sgd(eta))
     observe = {"bytes": lambda run: run.params.dtype.itemsize, "x": lambda run: run.params}

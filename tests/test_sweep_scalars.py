@@ -10,7 +10,7 @@ from jax import lax
 from cgd_jax import Max, Run, add_control, sweep, trajectory
 from cgd_jax.sweeps import lanes
 from cgd_jax.sweeps.scalars import expand
-from cgd_jax.sweeps.tracing import trace
+from cgd_jax.tracing import trace
 
 MATRIX = np.arange(6.0).reshape(3, 2) - 2
 LOSSES = {

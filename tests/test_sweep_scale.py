@@ -17,8 +17,8 @@ import optax
 import pytest
 import xarray as xr
 
-from cgd_jax import Run, Static, load_result, sweep
-from cgd_jax.sweeps import engine, tracing
+from cgd_jax import Run, Static, load_result, sweep, tracing
+from cgd_jax.sweeps import engine
 from cgd_jax.sweeps.blocks import BlockProgram
 from cgd_jax.sweeps.tiles import TileProgram
 from cgd_jax.sweeps.training import Training

@@ -12,7 +12,7 @@ import numpy as np
 from cgd_jax.sweeps.blocks import Block
 from cgd_jax.sweeps.layout import Layout
 from cgd_jax.sweeps.storage import atomic_write
-from cgd_jax.sweeps.tracing import host_array, is_key
+from cgd_jax.tracing import host_array, is_key
 
 _DESCRIPTION = "sweep.json"
 _SECONDS_BETWEEN_SAVES = 2.0

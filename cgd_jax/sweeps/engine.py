@@ -21,7 +21,7 @@ from cgd_jax.sweeps.hosts import gather_rows
 from cgd_jax.sweeps.layout import Layout, check_fits, choose_layout, sweep_devices, tree_bytes, workers
 from cgd_jax.sweeps.program import Program
 from cgd_jax.sweeps.tiles import TileProgram
-from cgd_jax.sweeps.tracing import array_digest
+from cgd_jax.tracing import array_digest
 
 # The simplifier would undo `lanes.evaluate`'s stores, and the rest of LLVM's passes gain nothing here.
 _CPU_SCALAR_OPTIONS: dict[str, Any] = {"xla_disable_hlo_passes": "algsimp", "xla_backend_optimization_level": 1}

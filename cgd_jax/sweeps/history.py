@@ -17,8 +17,8 @@ from cgd_jax.sweeps.grid import check_steps
 from cgd_jax.sweeps.layout import check_fits, tree_bytes
 from cgd_jax.sweeps.observers import Final, Reading, own_dims, read_observers, storable
 from cgd_jax.sweeps.outcomes import norm
-from cgd_jax.sweeps.tracing import Traced, exact_products
 from cgd_jax.sweeps.training import State, trace_reading, trace_step
+from cgd_jax.tracing import Traced, exact_products
 
 if TYPE_CHECKING:
     import xarray as xr

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
-from cgd_jax.sweeps.tracing import Traced
+from cgd_jax.tracing import Traced
 
 # Past these sizes, compiling the graph takes longer than running it saves.
 _MAX_ENTRIES = 64

@@ -15,7 +15,7 @@ from cgd_jax.run import PyTree
 from cgd_jax.sweeps import lanes
 from cgd_jax.sweeps.program import Cell, Program, Round
 from cgd_jax.sweeps.scalars import expand
-from cgd_jax.sweeps.tracing import Traced, array_digest, exact_products, trace
+from cgd_jax.tracing import Traced, array_digest, exact_products, trace
 
 # What storing a value costs, in operations. In a review, which runs rarely, the cost is compilation.
 _STEP_STORE_COST = 4

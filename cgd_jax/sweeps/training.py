@@ -14,7 +14,7 @@ from cgd_jax.sweeps import outcomes
 from cgd_jax.sweeps.observers import Final, History, Mean, read_array
 from cgd_jax.sweeps.outcomes import Outcome, Probe
 from cgd_jax.sweeps.program import Cell, Round
-from cgd_jax.sweeps.tracing import Traced, exact_products, trace
+from cgd_jax.tracing import Traced, exact_products, trace
 
 
 class State(NamedTuple):

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
@@ -28,9 +29,12 @@ class Traced:
     digest: str
     out_tree: Any
     jaxpr: Any = dataclasses.field(compare=False)
+    has_custom_derivative: bool  # if so, equal traces can still differentiate differently
 
     def __call__(self, closure: Sequence[Any], *args: PyTree) -> PyTree:
-        return jax.tree.unflatten(self.out_tree, jax.core.eval_jaxpr(self.jaxpr, closure, *jax.tree.leaves(args)))
+        outputs = jax.core.eval_jaxpr(self.jaxpr, closure, *jax.tree.leaves(args))
+        # A constant output comes back as it was written, perhaps as a Python number.
+        return jax.tree.unflatten(self.out_tree, map(jnp.asarray, outputs))
 
     @property
     def inputs(self) -> list[Any]:
@@ -63,7 +67,8 @@ def trace(function: Callable[..., PyTree], *args: PyTree) -> tuple[Traced, list[
     # A new lambda, because JAX keeps the traces of a function that it has seen.
     closed, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*args)
     text = "\n".join(_describe(closed.jaxpr))
-    traced = Traced(hashlib.sha256(text.encode()).hexdigest(), jax.tree.structure(shapes), closed.jaxpr)
+    digest = hashlib.sha256(text.encode()).hexdigest()
+    traced = Traced(digest, jax.tree.structure(shapes), closed.jaxpr, "\ncustom_" in text)
     return traced, list(closed.consts)
 
 
