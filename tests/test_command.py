@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -231,7 +232,8 @@ def test_help_lists_the_commands_and_their_flags(command):
 
 def test_the_installed_command_computes_in_float64_on_request(tmp_path):
     line = "sweep --problem=sphere --axis=eta=0.995 --set=k=0.2 --steps=10 --float64"
-    subprocess.run([Path(sys.executable).with_name("cgd-jax"), *line.split()], cwd=tmp_path, check=True)
+    command = shutil.which("cgd-jax", path=Path(sys.executable).parent) or "cgd-jax"
+    subprocess.run([command, *line.split()], cwd=tmp_path, check=True)
     theta = 1.0
     for _ in range(10):
         theta -= 0.995 * (2 * theta - 0.2 * theta**2 - 0.2 * theta)
