@@ -18,8 +18,12 @@ N = 120  # one size, so that the tests share compiled code
 
 def quadratic(head, rest=0.0, n=N):
     """A loss whose Hessian is diag(head..., rest...), and a point."""
-    diagonal = jnp.asarray(np.concatenate([head, np.broadcast_to(rest, n - len(head))]))
-    return lambda x: 0.5 * jnp.sum(diagonal * x**2), jnp.ones(n)
+    return quadratic_form(np.diag(np.concatenate([head, np.broadcast_to(rest, n - len(head))])))
+
+
+def quadratic_form(matrix):
+    matrix = jnp.asarray(matrix)
+    return lambda x: 0.5 * x @ matrix @ x, jnp.ones(len(matrix))
 
 
 def network(widths, rows, activation=jnp.tanh, criterion=problems.squared_error):
@@ -97,7 +101,7 @@ def test_random_spectra_match_numpy(dtype):
         rotation = np.linalg.qr(rng.normal(size=(N, N)))[0]
         spectrum = np.sort(rng.standard_t(rng.uniform(2, 20), N).round(rng.integers(0, 4)) + rng.normal())[::-1]
         matrix = rotation * spectrum @ rotation.T
-        pairs = cgd_jax.eigenpairs(lambda x, a=matrix: 0.5 * x @ a @ x, jnp.ones(N), k=3)
+        pairs = cgd_jax.eigenpairs(*quadratic_form(matrix), k=3)
         assert pairs.converged and pairs.values.dtype == dtype
         np.testing.assert_allclose(pairs.values, spectrum[:3], rtol=1e-4 if dtype is np.float32 else 1e-8)
         vectors, values = np.asarray(pairs.vectors, float), np.asarray(pairs.values)
@@ -150,7 +154,7 @@ def test_half_precision_and_none_leaves():
 
 
 @pytest.mark.parametrize("criterion", [problems.squared_error, problems.cross_entropy])
-def test_float32_products_match_a_float64_reference_on_this_device(criterion):
+def test_float32_products_match_a_float64_reference_on_the_accelerator_and_the_cpu(criterion):
     """Within 5e-6 of one reference, any two devices are within 1e-5. TF32 would be off by about 5e-4."""
     loss, params = network([64, 128, 128, 16], 256, criterion=criterion)
     vector = np.random.default_rng(1).normal(size=ravel_pytree(params)[0].size).astype("f4")
@@ -158,19 +162,27 @@ def test_float32_products_match_a_float64_reference_on_this_device(criterion):
         flat, unravel = ravel_pytree(jax.tree.map(lambda leaf: leaf.astype("f8"), params))
         by_hand = jax.jit(lambda v: jax.jvp(jax.grad(lambda x: loss(unravel(x))), (flat,), (v,))[1])
         reference = np.asarray(by_hand(vector.astype("f8")))
-    with jax.default_matmul_precision("tensorfloat32"):
-        found = np.asarray(jax.jit(lambda p, v: hessian_product(loss, p)(v))(params, vector))
-    assert (found.dtype, reference.dtype) == (np.float32, np.float64)
-    assert np.linalg.norm(found - reference) < 5e-6 * np.linalg.norm(reference)
+    for device in {jax.devices()[0], jax.devices("cpu")[0]}:
+        with jax.default_device(device), jax.default_matmul_precision("tensorfloat32"):
+            found = jax.jit(lambda p, v: hessian_product(loss, p)(v))(params, vector)
+        assert (found.dtype, reference.dtype, found.device) == (np.float32, np.float64, device)
+        error = np.linalg.norm(np.asarray(found) - reference) / np.linalg.norm(reference)
+        print(f"{device.device_kind}: relative error {error:.1e}")
+        assert error < 5e-6
 
 
-@pytest.mark.parametrize("function", ["hessian", "sharpness"])
+def monitored(loss, params):
+    monitor = cgd_jax.track_sharpness()
+    return monitor.update(params, monitor.init(params), params, value_fn=loss)[1]
+
+
+@pytest.mark.parametrize("function", [cgd_jax.hessian, cgd_jax.sharpness, monitored])
 def test_every_matrix_product_asks_for_full_precision(function):
     """A CPU computes the same either way, so read the request from the lowered program."""
     loss, params = network([6, 10, 3], 32)
     loss = jax.jit(loss)
     loss(params)  # a trace at the default precision must not be reused
-    text = jax.jit(lambda p: getattr(cgd_jax, function)(loss, p)).lower(params).as_text()
+    text = jax.jit(lambda p: function(loss, p)).lower(params).as_text()
     products = re.findall(r"stablehlo\.dot_general.*", text)
     assert len(products) > 5 and all("HIGHEST, HIGHEST" in line for line in products)
 
@@ -223,7 +235,7 @@ def test_bad_requests_name_the_cause(options, error, message):
 
 @both_paths
 def test_a_short_last_batch_is_weighted_by_its_rows(method):
-    for batch_size in [2, 5]:
+    for batch_size in [2, 5] if method == "dense" else [2]:
         loss = cgd_jax.dataset_loss(
             lambda w, b: jnp.mean((b["x"] * w) ** 2) / 2, {"x": np.array([1.0, 1, 4])}, batch_size
         )

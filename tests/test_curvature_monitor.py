@@ -101,10 +101,11 @@ def test_the_monitor_says_what_it_lacks():
 )
 def test_the_preconditioner_is_what_optax_divided_by(optimizer, settings):
     rng = np.random.default_rng(0)
-    x, root, update = jnp.ones(70), rng.normal(size=(70, 70)).astype("f4"), jax.jit(optimizer.update)
-    loss, state = lambda x: 0.5 * x @ (root + root.T) @ x, optimizer.init(x)
+    x, root, update = jnp.ones(120), rng.normal(size=(120, 120)).astype("f4"), jax.jit(optimizer.update)
+    matrix = jnp.asarray(root + root.T)
+    loss, state = lambda x: 0.5 * x @ matrix @ x, optimizer.init(x)
     assert np.isnan(cgd_jax.preconditioned_sharpness(loss, x, state, **settings))
-    for grad in rng.normal(size=(3, 70)).astype("f4"):
+    for grad in rng.normal(size=(3, 120)).astype("f4"):
         step, state = update(grad, state, x)
     diagonal = -grad / np.asarray(step)
     np.testing.assert_allclose(preconditioner(state, **settings), diagonal, rtol=1e-4)

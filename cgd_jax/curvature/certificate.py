@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cgd_jax.curvature.davidson import Ritz, refine, scattered
+from cgd_jax.curvature.davidson import Goal, Ritz, refine, scattered
 from cgd_jax.curvature.products import Product, safe_norm
 
 # A random direction is this close to orthogonal to a missed eigenvector about this often.
@@ -23,32 +23,29 @@ class _Probe(NamedTuple):
     hvps: jax.Array
 
 
-def top_pairs(
-    product: Product, start: jax.Array, k: int, *, tol: Any, max_hvps: Any, capacity: int, certify: Any
-) -> tuple[Ritz, jax.Array]:
+def top_pairs(product: Product, start: jax.Array, k: int, goal: Goal, *, capacity: int, certify: Any) -> Ritz:
     """Refine `start`, and again for as long as a probe finds an eigenvalue above the k-th.
 
-    Returns the pairs, and whether the top `k` converged and, if `certify`, passed the probe.
+    If `certify`, the pairs count as converged only once they have passed the probe.
     """
     block, n = start.shape
 
-    def attempt(carry: tuple[Ritz, jax.Array, jax.Array]) -> tuple[Ritz, jax.Array, jax.Array]:
+    def attempt(carry: tuple[Ritz, jax.Array]) -> tuple[Ritz, jax.Array]:
         last = carry[0]
-        ritz = refine(product, last.vectors, k, tol=tol, max_hvps=max_hvps - last.hvps, capacity=capacity)
+        ritz = refine(product, last.vectors, k, goal._replace(max_hvps=goal.max_hvps - last.hvps), capacity)
         hvps = last.hvps + ritz.hvps
-        converged = (ritz.residuals <= ritz.tolerances)[:k].all()
-        needs_probe = converged & certify & (block < n)
+        needs_probe = ritz.converged & certify & (block < n)
         level = ritz.values[k - 1] + ritz.tolerances[k - 1]
-        probe = _probe(product, ritz.vectors[:k], level, jnp.where(needs_probe, max_hvps - hvps, 0), seed=hvps)
+        probe = _probe(product, ritz.vectors[:k], level, jnp.where(needs_probe, goal.max_hvps - hvps, 0), seed=hvps)
         missed = probe.height < 0
         vectors = ritz.vectors.at[-1].set(jnp.where(missed, probe.witness, ritz.vectors[-1]))
-        trusted = converged & (~needs_probe | (~missed & _enough(probe)))
+        converged = ritz.converged & (~needs_probe | (~missed & _enough(probe)))
         hvps += probe.hvps
-        return ritz._replace(vectors=vectors, hvps=hvps), trusted, missed & (hvps < max_hvps)
+        return ritz._replace(vectors=vectors, converged=converged, hvps=hvps), missed & (hvps < goal.max_hvps)
 
     blank = jnp.zeros(block, start.dtype)
-    first = Ritz(blank, start, blank, blank, jnp.zeros((), jnp.int32))
-    return jax.lax.while_loop(lambda carry: carry[2], attempt, (first, jnp.array(False), jnp.array(True)))[:2]
+    first = Ritz(blank, start, blank, blank, jnp.array(False), jnp.int32(0))
+    return jax.lax.while_loop(lambda carry: carry[1], attempt, (first, jnp.array(True)))[0]
 
 
 def _enough(probe: _Probe) -> jax.Array:

@@ -5,7 +5,7 @@ can start from several, and spend its products on those that need them.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,8 +20,19 @@ class Ritz(NamedTuple):
     values: jax.Array
     vectors: jax.Array
     residuals: jax.Array
-    tolerances: jax.Array  # the residual at which each pair counts as converged
+    tolerances: jax.Array  # the error allowed in each value
+    converged: jax.Array  # whether the wanted pairs have met the goal
     hvps: jax.Array
+
+
+class Goal(NamedTuple):
+    """When to stop refining."""
+
+    tol: Any  # the error allowed in an eigenvalue, relative to it
+    max_hvps: Any
+    # The error is at most the residual r, and about r²/gap with the gap measured to the last guard. A pair
+    # may stop on the second estimate once r is within this multiple of `tol`.
+    slack: Any = 1
 
 
 class _Basis(NamedTuple):
@@ -37,6 +48,7 @@ class _Estimate(NamedTuple):
     residuals: jax.Array
     radius: jax.Array  # the largest magnitude among the Ritz values so far
     candidate: jax.Array  # the direction to add next
+    settled: jax.Array
     unfinished: jax.Array
 
 
@@ -68,11 +80,11 @@ def scattered(seed: jax.Array, like: jax.Array) -> jax.Array:
     return bits.astype(like.dtype) / 2.0**31 - 1
 
 
-def refine(product: Product, start: jax.Array, k: int, *, tol: jax.Array, max_hvps: jax.Array, capacity: int) -> Ritz:
+def refine(product: Product, start: jax.Array, k: int, goal: Goal, capacity: int) -> Ritz:
     """Refine the rows of `start` until the top `k` pairs have converged.
 
-    The other rows are guards against an eigenvalue that is about to cross: each is refined until it has
-    converged too, or is too low to reach the k-th. The basis restarts when it has `capacity` rows.
+    The other rows are guards against an eigenvalue that is about to cross: each is refined until its
+    residual cannot lift it past the k-th. The basis restarts when it has `capacity` rows.
     """
     block, n = start.shape
     capacity = min(capacity, n)
@@ -82,11 +94,11 @@ def refine(product: Product, start: jax.Array, k: int, *, tol: jax.Array, max_hv
         top, radius = values[:block], jnp.maximum(last.radius, jnp.max(jnp.abs(values)))
         errors = weights[:block] @ basis.images - (top[:, None] * weights[:block]) @ basis.vectors
         residuals = safe_norm(errors)
-        within_reach = (np.arange(block) < k) | (top + residuals > top[k - 1])
-        unsettled = within_reach & (residuals > tolerances(top, radius, tol))
+        unsettled = _unsettled(top, residuals, tolerances(top, radius, goal.tol), k, goal.slack)
         candidate = errors[jnp.argmax(jnp.where(unsettled, residuals, -1))]
-        unfinished = unsettled.any() & (hvps < max_hvps) & (basis.size < n)
-        return _Estimate(values, weights, residuals, radius, candidate, unfinished)
+        settled = ~unsettled.any() & jnp.isfinite(residuals).all()
+        unfinished = unsettled.any() & (hvps < goal.max_hvps) & (basis.size < n)
+        return _Estimate(values, weights, residuals, radius, candidate, settled, unfinished)
 
     def step(search: _Search) -> _Search:
         basis, last, hvps = search
@@ -104,11 +116,21 @@ def refine(product: Product, start: jax.Array, k: int, *, tol: jax.Array, max_hv
 
     zeros = functools.partial(jnp.zeros, dtype=start.dtype)
     rows, square, none = zeros((capacity, n)), zeros((capacity, capacity)), jnp.int32(0)
-    first = _Estimate(zeros(capacity), square, zeros(block), zeros(()), start[0], jnp.array(True))
+    first = _Estimate(zeros(capacity), square, zeros(block), zeros(()), start[0], jnp.array(False), jnp.array(True))
     search = _Basis(rows, rows, square, none), first, none
     basis, estimate, hvps = jax.lax.while_loop(lambda search: search[1].unfinished, cycle, search)
     values = estimate.values[:block]
-    return Ritz(values, basis.vectors[:block], estimate.residuals, tolerances(values, estimate.radius, tol), hvps)
+    allowed = tolerances(values, estimate.radius, goal.tol)
+    return Ritz(values, basis.vectors[:block], estimate.residuals, allowed, estimate.settled, hvps)
+
+
+def _unsettled(values: jax.Array, residuals: jax.Array, allowed: jax.Array, k: int, slack: Any) -> jax.Array:
+    """Which of the top `k` pairs are not yet accurate, and which guards might still overtake them."""
+    by_gap = jnp.sqrt(allowed) * jnp.sqrt(values - values[-1])
+    inaccurate = residuals > jnp.clip(by_gap, allowed, slack * allowed)
+    # A small residual is made of nearby eigenvalues, so it says less about how far the guard could rise.
+    reach = values + residuals + jnp.minimum(residuals, slack * allowed)
+    return jnp.where(np.arange(len(values)) < k, inaccurate, reach > values[k - 1] + allowed[k - 1])
 
 
 def _new_direction(basis: _Basis, candidate: jax.Array, seed: jax.Array) -> jax.Array:

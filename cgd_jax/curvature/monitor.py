@@ -10,13 +10,15 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax.curvature.certificate import top_pairs
+from cgd_jax.curvature.davidson import Goal
 from cgd_jax.curvature.products import count_params, hessian_product, working_params
 from cgd_jax.curvature.spectrum import check_count, check_request, eigenpairs, prefers_dense
 from cgd_jax.curvature.tracing import TracedLoss, full_precision, trace_loss
 from cgd_jax.run import LossFn, PyTree
 
 _GUARDS = 2  # pairs followed below the k-th, so that one that crosses it is already known
-_CAREFUL = 1e-2  # the share of the tolerance that a careful reading is held to
+_SLACK = 15  # the largest residual accepted, as a multiple of the tolerance
+_CAREFUL = 0.1  # the share of the tolerance that a careful reading is held to
 _UNMOVED = 1e-3  # an eigenvector that turns through less than this angle has not moved
 
 
@@ -57,9 +59,9 @@ def track_sharpness(
     k: int = 1,
     *,
     loss_fn: LossFn | None = None,
-    tol: float = 3e-3,
+    tol: float = 4e-4,
     max_hvps: int = 1000,
-    probe_every: int = 100,
+    probe_every: int = 200,
 ) -> optax.GradientTransformationExtraArgs:
     """Pass updates through unchanged, and keep the Hessian's top eigenvalues in a `SharpnessState`.
 
@@ -73,7 +75,7 @@ def track_sharpness(
         every: Read at every `every`-th update, starting with the first.
         k: The number of eigenvalues.
         loss_fn: The loss to read in place of `value_fn`: a `dataset_loss` while training on minibatches, say.
-        tol: The residual ‖Hv − λv‖/|λ| to reach. The error in λ is of the order of its square over the gap.
+        tol: The relative error to aim for in λ. It is estimated as the squared residual over the spectral gap.
         max_hvps: Give a reading up after about this many products.
         probe_every: The most readings from one probe to the next. At 1, each has the guarantee of `eigenpairs`.
 
@@ -144,22 +146,20 @@ def _read(settings: _Settings, loss: TracedLoss, params: PyTree, state: Sharpnes
 def _follow(settings: _Settings, loss: TracedLoss, params: PyTree, state: SharpnessState) -> SharpnessState:
     """Refine the older guesses at these parameters."""
     start, *newer = state.guesses
+    tol = jnp.where(state.careful, _CAREFUL * settings.tol, settings.tol).astype(start.dtype)
+    goal = Goal(tol, settings.max_hvps, slack=jnp.where(state.careful, 1, _SLACK))
+    certify = state.careful | (state.updates_seen // settings.every % settings.probe_every == 0)
     with full_precision():
-        ritz, converged = top_pairs(
-            hessian_product(loss, params),
-            start,
-            settings.k,
-            tol=jnp.where(state.careful, _CAREFUL * settings.tol, settings.tol).astype(start.dtype),
-            max_hvps=settings.max_hvps,
-            capacity=2 * len(start) + 4,
-            certify=state.careful | (state.updates_seen // settings.every % settings.probe_every == 0),
-        )
+        product = hessian_product(loss, params)
+        ritz = top_pairs(product, start, settings.k, goal, capacity=2 * len(start) + 4, certify=certify)
         # Eigenvectors that turn bring the rest of the spectrum into their residuals. Those that stand still,
         # as in a separable loss, would never show an eigenvalue that rises from below the guards.
         turn = jnp.linalg.norm(start[0] - (ritz.vectors @ start[0]) @ ritz.vectors)
         familiar = (jnp.linalg.norm(ritz.vectors[: settings.k] @ start.T, axis=1) > 0.5).all()
-    careful = ~converged | (state.careful & (~familiar | (turn < _UNMOVED)))
+    careful = ~ritz.converged | (state.careful & (~familiar | (turn < _UNMOVED)))
     # A newly found eigenvector is likely to be missing from the other guesses too.
     guesses = (*(jnp.where(familiar, rows, ritz.vectors) for rows in newer), ritz.vectors)
     values = ritz.values[: settings.k]
-    return state._replace(eigenvalues=values, converged=converged, hvps=ritz.hvps, guesses=guesses, careful=careful)
+    return state._replace(
+        eigenvalues=values, converged=ritz.converged, hvps=ritz.hvps, guesses=guesses, careful=careful
+    )

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from cgd_jax.curvature.certificate import top_pairs
-from cgd_jax.curvature.davidson import Ritz, descending_eigh, tolerances
+from cgd_jax.curvature.davidson import Goal, Ritz, descending_eigh, tolerances
 from cgd_jax.curvature.dense import check_dense_fits, dense_hessian
-from cgd_jax.curvature.products import count_params, hessian_product, safe_norm, working_params
+from cgd_jax.curvature.products import count_params, flatten, hessian_product, safe_norm, working_params
 from cgd_jax.curvature.tracing import TracedLoss, full_precision, trace_loss
 from cgd_jax.run import LossFn, PyTree
 
@@ -59,7 +59,8 @@ def eigenpairs(
         params: Any pytree of real floating-point arrays. Half precision is widened to float32.
         k: The number of pairs. A repeated eigenvalue counts as often as it occurs.
         which: The end of the spectrum.
-        start: Guesses: an earlier result's `vectors`, or one direction shaped like the parameters.
+        start: Guesses: an earlier result's `vectors`, or one direction shaped like the parameters. The
+            first k + 1 are used.
         method: "auto" is dense up to 64 parameters, or if k is over a quarter of them.
         tol: A pair has converged once ‖Hv − λv‖ ≤ tol·|λ|, or is down to the rounding error of Hv. The
             default is 1e-4 in float32 and 1e-6 in float64. The error in λ is usually far smaller.
@@ -86,7 +87,8 @@ def eigenpairs(
         check_dense_fits(params)
     tol = tol or (1e-4 if any(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params)) else 1e-6)
     sign = 1 if which == "largest" else -1
-    return _solve(trace_loss(loss_fn, params), params, start, preconditioner, k, sign, dense, tol, max_hvps)
+    guesses, scale = _flat_inputs(params, start, preconditioner, k)
+    return _solve(trace_loss(loss_fn, params), params, guesses, scale, sign, Goal(tol, max_hvps), k, dense)
 
 
 def sharpness(loss_fn: LossFn, params: PyTree, **options: Any) -> jax.Array:
@@ -135,51 +137,43 @@ def _trusted_top(pairs: Eigenpairs) -> jax.Array:
     return jnp.where(pairs.converged, pairs.values[0], jnp.nan)
 
 
+@functools.partial(jax.jit, static_argnames="k")
+def _flat_inputs(params: PyTree, start: PyTree, preconditioner: PyTree, k: int) -> tuple[jax.Array, jax.Array]:
+    """The guesses and P^(−1/2), in shapes that let cold and warm calls share one compiled solver."""
+    size, dtype = count_params(params), jnp.result_type(*jax.tree.leaves(params))
+    # A row of zeros is drawn at random. The one after the k-th is where a missed pair enters.
+    guesses, scale = jnp.zeros((min(k + 1, size), size), dtype), jnp.ones(size, dtype)
+    if start is not None:
+        given = _rows("start", start, params)[: len(guesses)]
+        guesses = guesses.at[: len(given)].set(given)
+    if preconditioner is not None:
+        scale = jax.lax.rsqrt(_rows("preconditioner", preconditioner, params).reshape(size))
+    return guesses, scale
+
+
 @functools.partial(jax.jit, static_argnames=("k", "dense"))
 def _solve(
-    loss: TracedLoss,
-    params: PyTree,
-    start: PyTree,
-    preconditioner: PyTree,
-    k: int,
-    sign: int,
-    dense: bool,
-    tol: Any,
-    max_hvps: Any,
+    loss: TracedLoss, params: PyTree, guesses: jax.Array, scale: jax.Array, sign: int, goal: Goal, k: int, dense: bool
 ) -> Eigenpairs:
-    flat, unravel = ravel_pytree(params)
-    guesses = flat[None][:0] if start is None else _rows("start", start, params)
-    scale = jnp.ones(1, flat.dtype)
-    if preconditioner is not None:
-        scale = jax.lax.rsqrt(_rows("preconditioner", preconditioner, params).reshape(flat.shape))
     with full_precision():
         if dense:
-            ritz = _dense_pairs(sign * scale * dense_hessian(loss, params) * scale[:, None], k, tol)
-            converged = (ritz.residuals <= ritz.tolerances).all()
+            ritz = _dense_pairs(sign * scale * dense_hessian(loss, params) * scale[:, None], k, goal.tol)
         else:
             product = hessian_product(loss, params)
-            # A row of zeros is drawn at random. The one after the k-th is where a missed pair enters.
-            block = min(max(k + 1, len(guesses)), flat.size)
-            guesses = jnp.pad(guesses[:block], ((0, block - len(guesses[:block])), (0, 0)))
-            ritz, converged = top_pairs(
-                lambda vector: sign * scale * product(scale * vector),
-                guesses,
-                k,
-                tol=tol,
-                max_hvps=max_hvps,
-                capacity=2 * block + 16,
-                certify=True,
+            capacity = 2 * len(guesses) + 16
+            ritz = top_pairs(
+                lambda v: sign * scale * product(scale * v), guesses, k, goal, capacity=capacity, certify=True
             )
-    return Eigenpairs(
-        sign * ritz.values[:k], jax.vmap(unravel)(ritz.vectors[:k]), ritz.residuals[:k], converged, ritz.hvps
-    )
+    vectors = jax.vmap(ravel_pytree(params)[1])(ritz.vectors[:k])
+    return Eigenpairs(sign * ritz.values[:k], vectors, ritz.residuals[:k], ritz.converged, ritz.hvps)
 
 
 def _dense_pairs(matrix: jax.Array, k: int, tol: jax.Array) -> Ritz:
     spectrum, vectors = descending_eigh(matrix)
     values, vectors = spectrum[:k], vectors[:k]
     residuals = safe_norm(vectors @ matrix.T - values[:, None] * vectors)
-    return Ritz(values, vectors, residuals, tolerances(values, jnp.max(jnp.abs(spectrum)), tol), jnp.int32(len(matrix)))
+    allowed = tolerances(values, jnp.max(jnp.abs(spectrum)), tol)
+    return Ritz(values, vectors, residuals, allowed, (residuals <= allowed).all(), jnp.int32(len(matrix)))
 
 
 def _rows(name: str, tree: PyTree, params: PyTree) -> jax.Array:
@@ -191,5 +185,5 @@ def _rows(name: str, tree: PyTree, params: PyTree) -> jax.Array:
             f"{name} must be a pytree like the parameters. Its shapes are {jax.tree.map(jnp.shape, tree)}, "
             f"and theirs are {jax.tree.map(jnp.shape, params)}."
         )
-    rows = jax.vmap(lambda row: ravel_pytree(row)[0])(tree) if leading else ravel_pytree(tree)[0][None]
+    rows = jax.vmap(flatten)(tree) if leading else flatten(tree)[None]
     return rows.astype(jnp.result_type(*jax.tree.leaves(params)))
