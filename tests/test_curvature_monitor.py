@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from threadpoolctl import threadpool_limits
 
 import cgd_jax
 from cgd_jax import problems
@@ -28,7 +29,8 @@ def test_crossings_at_the_edge_of_stability_are_followed_for_under_ten_products(
     )
     observe = {name: lambda run, name=name: optax.tree.get(run.opt_state, name) for name in ("sharpness", "hvps")}
     history, _ = cgd_jax.trajectory(run, 400, observe={**observe, "H": lambda run: cgd_jax.hessian(loss, run.params)})
-    values, vectors = np.linalg.eigh(history.H.values[:-1].astype(float))
+    with threadpool_limits(1):  # on a busy machine, BLAS threads spend their time waiting for each other
+        values, vectors = np.linalg.eigh(history.H.values[:-1].astype(float))
     overlaps = np.abs(np.sum(vectors[2:, :, -1] * vectors[:-2, :, -1], axis=1))
     assert np.median(1.2 * values[200:, -1]) > 1.95 and (overlaps[50:] < 0.7).any(), "no edge, or no crossing"
     np.testing.assert_allclose(history.sharpness[1:], values[:, -1], rtol=1e-3)

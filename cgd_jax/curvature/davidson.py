@@ -111,8 +111,11 @@ def refine(product: Product, start: jax.Array, k: int, goal: Goal, capacity: int
         return basis, estimate, hvps + 1
 
     def cycle(search: _Search) -> _Search:
-        basis, estimate, hvps = jax.lax.while_loop(lambda s: s[1].unfinished & (s[0].size < capacity), step, search)
-        return _restart(basis, estimate, keep=max(block, capacity // 2)), estimate, hvps
+        basis, estimate, hvps = search
+        # A loop of at most one turn updates the basis in place, where a `cond` may copy it.
+        restart = functools.partial(_restart, estimate=estimate, keep=capacity // 2)
+        search = jax.lax.while_loop(lambda basis: basis.size == capacity, restart, basis), estimate, hvps
+        return jax.lax.while_loop(lambda s: s[1].unfinished & (s[0].size < capacity), step, search)
 
     zeros = functools.partial(jnp.zeros, dtype=start.dtype)
     rows, square, none = zeros((capacity, n)), zeros((capacity, capacity)), jnp.int32(0)
@@ -121,7 +124,8 @@ def refine(product: Product, start: jax.Array, k: int, goal: Goal, capacity: int
     basis, estimate, hvps = jax.lax.while_loop(lambda search: search[1].unfinished, cycle, search)
     values = estimate.values[:block]
     allowed = tolerances(values, estimate.radius, goal.tol)
-    return Ritz(values, basis.vectors[:block], estimate.residuals, allowed, estimate.settled, hvps)
+    vectors = estimate.weights[:block] @ basis.vectors
+    return Ritz(values, vectors, estimate.residuals, allowed, estimate.settled, hvps)
 
 
 def _unsettled(values: jax.Array, residuals: jax.Array, allowed: jax.Array, k: int, slack: Any) -> jax.Array:
@@ -179,4 +183,4 @@ def _rayleigh_ritz(basis: _Basis) -> tuple[jax.Array, jax.Array]:
 def _restart(basis: _Basis, estimate: _Estimate, keep: int) -> _Basis:
     """Make the top `keep` Ritz vectors the basis."""
     vectors, images = (rows.at[:keep].set(estimate.weights[:keep] @ rows) for rows in (basis.vectors, basis.images))
-    return _Basis(vectors, images, jnp.diag(estimate.values), jnp.minimum(basis.size, keep))
+    return _Basis(vectors, images, jnp.diag(estimate.values), jnp.int32(keep))
