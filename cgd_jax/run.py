@@ -1,7 +1,9 @@
 """A training run, and the one step that every tool in the package takes."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -81,6 +83,12 @@ def take_step(run: Run) -> Step:
     )
     params = optax.apply_updates(run.params, updates)
     return Step(dataclasses.replace(run, params=params, opt_state=opt_state, step=run.step + 1), loss, grad)
+
+
+def bind_named(value_fn: LossFn, extra: Mapping[str, Any]) -> Callable[[PyTree], Any]:
+    """`value_fn` with those of an update's `extra` keywords that it names, as optax's line searches have it."""
+    named = list(inspect.signature(value_fn).parameters)[1:]
+    return functools.partial(value_fn, **{name: extra[name] for name in named if name in extra})
 
 
 def real_params(params: PyTree) -> PyTree:

@@ -1,7 +1,5 @@
 """`stabilize`: keep any optax optimiser training when its learning rate is too large."""
 
-import functools
-import inspect
 from typing import Any, NamedTuple
 
 import jax
@@ -18,7 +16,7 @@ from cgd_jax.control.governor import (
 )
 from cgd_jax.control.probe import Point, Search, backtrack, point_at, scaled
 from cgd_jax.control.proposals import StepFor, Trail, empty_trail, only_if, propose
-from cgd_jax.run import LossFn, PyTree, real_params, scalar_loss
+from cgd_jax.run import LossFn, PyTree, bind_named, real_params, scalar_loss
 
 _CALL = "tx.update(grads, state, params, value_fn=lambda params: loss(params, batch))"
 
@@ -164,8 +162,7 @@ def _point(updates: PyTree, params: PyTree, value_fn: LossFn | None, extra: dict
             f"stabilize needs the loss on this batch as a function of the parameters: call {_CALL}. "
             "flax's TrainState.apply_gradients does not pass value_fn on, so call state.tx.update yourself."
         )
-    named = list(inspect.signature(value_fn).parameters)[1:]
-    loss = scalar_loss(functools.partial(value_fn, **{name: extra[name] for name in named if name in extra}))
+    loss = scalar_loss(bind_named(value_fn, extra))
     params, value, grad = real_params(params), extra.get("value"), extra.get("grad")
     value = loss(params) if value is None else scalar_loss(lambda _: value)(params)
     return point_at(loss, params, value, _like(params, updates if grad is None else grad))

@@ -11,7 +11,7 @@ from jax.extend import core
 from jax.flatten_util import ravel_pytree
 
 from cgd_jax.curvature.products import count_params, hessian_product, working_params
-from cgd_jax.curvature.tracing import TracedLoss, full_precision, trace_loss
+from cgd_jax.curvature.traced_loss import TracedLoss, full_precision, trace_loss
 from cgd_jax.run import LossFn, PyTree
 
 # Every row of the Hessian in flight has its own copy of the loss's intermediate arrays.

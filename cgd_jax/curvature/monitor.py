@@ -1,7 +1,6 @@
 """`track_sharpness`: the top of the spectrum along a run, for a few products a reading."""
 
 import functools
-import inspect
 import math
 from typing import Any, NamedTuple
 
@@ -13,8 +12,8 @@ from cgd_jax.curvature.certificate import top_pairs
 from cgd_jax.curvature.davidson import Goal
 from cgd_jax.curvature.products import count_params, hessian_product, working_params
 from cgd_jax.curvature.spectrum import check_count, check_request, eigenpairs, prefers_dense
-from cgd_jax.curvature.tracing import TracedLoss, full_precision, trace_loss
-from cgd_jax.run import LossFn, PyTree
+from cgd_jax.curvature.traced_loss import TracedLoss, full_precision, trace_loss
+from cgd_jax.run import LossFn, PyTree, bind_named
 
 _GUARDS = 2  # pairs followed below the k-th, so that one that crosses it is already known
 _SLACK = 15  # the largest residual accepted, as a multiple of the tolerance
@@ -111,8 +110,7 @@ def track_sharpness(
                 "track_sharpness needs the parameters and the loss: call update(grads, state, params, value_fn=loss). "
                 "Where value_fn is not passed on, as in flax's TrainState, use track_sharpness(loss_fn=loss)."
             )
-        named = list(inspect.signature(loss).parameters)[1:]
-        loss = functools.partial(loss, **{name: extra[name] for name in named if name in extra})
+        loss = bind_named(loss, extra)
         params = working_params(params)
         return updates, _advance(settings, trace_loss(loss, params), params, state)
 

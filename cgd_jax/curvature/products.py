@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
-from cgd_jax.curvature.tracing import full_precision
+from cgd_jax.curvature.traced_loss import full_precision
 from cgd_jax.run import LossFn, PyTree, real_params
 
 Product = Callable[[jax.Array], jax.Array]

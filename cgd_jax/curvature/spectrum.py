@@ -12,7 +12,7 @@ from cgd_jax.curvature.certificate import top_pairs
 from cgd_jax.curvature.davidson import Goal, Ritz, descending_eigh, tolerances
 from cgd_jax.curvature.dense import check_dense_fits, dense_hessian
 from cgd_jax.curvature.products import count_params, flatten, hessian_product, safe_norm, working_params
-from cgd_jax.curvature.tracing import TracedLoss, full_precision, trace_loss
+from cgd_jax.curvature.traced_loss import TracedLoss, full_precision, trace_loss
 from cgd_jax.run import LossFn, PyTree
 
 # Up to here the whole matrix takes no more products than an iteration would, and compiles sooner.

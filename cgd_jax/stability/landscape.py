@@ -8,7 +8,7 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from cgd_jax.curvature.spectrum import eigenpairs
-from cgd_jax.curvature.tracing import TracedLoss, full_precision, trace_loss
+from cgd_jax.curvature.traced_loss import TracedLoss, full_precision, trace_loss
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.linearization import Precision, check_concrete, flatten, probe
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from cgd_jax.curvature.products import working_params
-from cgd_jax.curvature.tracing import TracedLoss, full_precision, trace_loss
+from cgd_jax.curvature.traced_loss import TracedLoss, full_precision, trace_loss
 from cgd_jax.gains import Gain, apply_gain, check_finite, is_function, offset_from
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.linearization import check_concrete

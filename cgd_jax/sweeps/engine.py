@@ -6,7 +6,7 @@ import itertools
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -15,7 +15,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cgd_jax.run import PyTree
-from cgd_jax.sweeps.blocks import Block, BlockProgram
+from cgd_jax.sweeps.blocks import Block, BlockProgram, Progress
 from cgd_jax.sweeps.checkpoint import Checkpoint
 from cgd_jax.sweeps.hosts import gather_rows
 from cgd_jax.sweeps.layout import Layout, check_fits, choose_layout, sweep_devices, tree_bytes, workers
@@ -109,10 +109,11 @@ class _Run:
 
     def _work(self, numbers: Any, device: Any, fill: Any, advance: Any, inputs: PyTree) -> None:
         with jax.enable_x64(self.x64), jax.default_device(device):
+            spare = None
             for number in itertools.takewhile(lambda _: not self.stopping.is_set(), numbers):
                 count = len(range(number, self.job.cells, self.layout.blocks))
                 start = functools.partial(fill, *inputs, np.array([number, self.layout.blocks, count], np.int32))
-                block = self._finish(start, advance, f"{self.part}-{number}", count)
+                block, spare = self._finish(advance, start(), spare or start().progress, number, count)
                 self._collect(block.outputs, number, count, device)
 
     def _collect(self, outputs: dict[str, jax.Array], number: int, count: int, device: Any) -> None:
@@ -126,11 +127,11 @@ class _Run:
                 each = threads.map if pieces > 1 else map
                 list(each(np.copyto, np.array_split(target, pieces), np.array_split(source, pieces)))
 
-    def _finish(self, start: Callable[[], Block], advance: Any, name: str, count: int) -> Block:
-        """Take a block through the rounds that its checkpoint has not seen."""
-        ends, checkpoint = self.job.round_ends, self.checkpoint
-        rounds, block = (0, start()) if checkpoint is None else checkpoint.restore(name, start())
-        shown, spare = 0.0, start().progress
+    def _finish(self, advance: Any, block: Block, spare: Progress, number: int, count: int) -> tuple[Block, Progress]:
+        """Take a block through the rounds that its checkpoint has not seen. Returns it, and the spare buffers."""
+        ends, checkpoint, name = self.job.round_ends, self.checkpoint, f"{self.part}-{number}"
+        rounds, block = (0, block) if checkpoint is None else checkpoint.restore(name, block)
+        shown = 0.0
         while True:
             running = 0 if rounds == len(ends) else int(block.progress.running)
             step = ends[rounds - 1] if rounds else 0
@@ -141,7 +142,7 @@ class _Run:
             if checkpoint is not None:
                 checkpoint.save(name, rounds, block, finished=not running, urgent=leaving)
             if leaving:
-                return block
+                return block, spare
             clock = np.array([ends[rounds], ends[rounds] - step, ends[-1] - ends[rounds]], np.int32)
             progress, outputs = advance(block.constants, block.progress, spare, block.outputs, clock)
             block, spare = Block(block.constants, progress, outputs), block.progress
