@@ -23,6 +23,7 @@ def main(_: list[str]) -> None:
         runs = descents(problem, [ETAS[name].value], GAINS.value, STEPS.value).isel(eta=0)
         title = f"{problem.formula}, η = {ETAS[name].value:g}"
         surface = figure.add_subplot(flat.get_subplotspec(), projection="3d", title=title)
+        surface.set_box_aspect(None, zoom=0.88)  # the layout leaves no room for a 3-D axis's label
         flat.remove()
         draw_paths(problem, runs, surface)
         draw_losses(runs.loss, curves, legend=not results)

@@ -77,8 +77,7 @@ def test_repeated_eigenvalues_count_at_either_end(method):
     for which, expected in [("largest", [3, 3, 3]), ("smallest", [-4, -4, -1])]:
         pairs = cgd_jax.eigenpairs(loss, x, 3, which=which, method=method)
         assert pairs.converged
-        # Rounding errors scale with the largest eigenvalue in magnitude, 4.
-        np.testing.assert_allclose(pairs.values, expected, rtol=0, atol=4e-5)
+        np.testing.assert_allclose(pairs.values, expected, rtol=1e-5)
         np.testing.assert_allclose(np.asarray(pairs.vectors) @ np.asarray(pairs.vectors).T, np.eye(3), atol=1e-5)
 
 

@@ -182,5 +182,9 @@ def _rayleigh_ritz(basis: _Basis) -> tuple[jax.Array, jax.Array]:
 
 def _restart(basis: _Basis, estimate: _Estimate, keep: int) -> _Basis:
     """Make the top `keep` Ritz vectors the basis."""
-    vectors, images = (rows.at[:keep].set(estimate.weights[:keep] @ rows) for rows in (basis.vectors, basis.images))
-    return _Basis(vectors, images, jnp.diag(estimate.values), jnp.int32(keep))
+    vectors, images = (estimate.weights[:keep] @ rows for rows in (basis.vectors, basis.images))
+    # Rounding changes a converged vector's length in the same way at every restart, and that would add up.
+    lengths = jnp.linalg.norm(vectors, axis=1, keepdims=True)
+    values = estimate.values.at[:keep].divide(lengths[:, 0] ** 2)
+    vectors, images = basis.vectors.at[:keep].set(vectors / lengths), basis.images.at[:keep].set(images / lengths)
+    return _Basis(vectors, images, jnp.diag(values), jnp.int32(keep))
