@@ -18,12 +18,12 @@ STEPS = flags.DEFINE_integer("steps", 100, "The steps of each run.", lower_bound
 
 def main(_: list[str]) -> None:
     figure, (top, bottom) = plots.subplots(2, len(TOY_PROBLEMS), size=(4.0, 3.5))
+    figure.set_layout_engine("constrained", rect=(0, 0, 0.98, 1))  # the layout overlooks a 3-D axis's label
     results = []
     for (name, problem), flat, curves in zip(TOY_PROBLEMS.items(), top, bottom, strict=True):
         runs = descents(problem, [ETAS[name].value], GAINS.value, STEPS.value).isel(eta=0)
         title = f"{problem.formula}, η = {ETAS[name].value:g}"
         surface = figure.add_subplot(flat.get_subplotspec(), projection="3d", title=title)
-        surface.set_box_aspect(None, zoom=0.88)  # the layout leaves no room for a 3-D axis's label
         flat.remove()
         draw_paths(problem, runs, surface)
         draw_losses(runs.loss, curves, legend=not results)
