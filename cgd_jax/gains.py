@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.flatten_util import ravel_pytree
 
-from cgd_jax.run import PyTree
+from cgd_jax.run import PyTree, widen
 
 Gain = Any  # a number, a schedule, a pytree like the parameters, or a MatrixGain
 
@@ -76,7 +76,7 @@ def per_leaf(name: str, value: PyTree, params: PyTree) -> PyTree:
 
 def offset_from(setpoint: PyTree, params: PyTree) -> PyTree:
     """`params - setpoint`, in at least float32. A setpoint of None is the origin."""
-    wide = jax.tree.map(lambda x: jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32)), params)
+    wide = jax.tree.map(widen, params)
     if setpoint is None:
         return wide
     return jax.tree.map(lambda x, s: x - jnp.asarray(s, x.dtype), wide, per_leaf("setpoint", setpoint, params))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.run import PyTree
+from cgd_jax.run import PyTree, widen
 
 # The bend of a step, as a share of its slope, is 0.5 for a Newton step and 1 at the edge of stability.
 NEWTON = 0.5
@@ -43,11 +43,6 @@ class Search(NamedTuple):
     trial: Trial
     trials: jax.Array
     at_kink: jax.Array
-
-
-def widen(x: jax.Array) -> jax.Array:
-    """`x` in float32 at least, since sums in half precision are too coarse to compare."""
-    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
 
 
 def dot(a: PyTree, b: PyTree, each: Callable[[jax.Array], jax.Array] = jnp.positive) -> jax.Array:

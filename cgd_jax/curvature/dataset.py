@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from cgd_jax.curvature.spectrum import check_count
-from cgd_jax.run import LossFn, PyTree, scalar_loss
+from cgd_jax.run import LossFn, PyTree, scalar_loss, widen
 
 
 def dataset_loss(batch_loss: LossFn, data: PyTree, batch_size: int) -> Callable[[PyTree], jax.Array]:
@@ -42,7 +42,7 @@ def dataset_loss(batch_loss: LossFn, data: PyTree, batch_size: int) -> Callable[
         def share(first: jax.Array | int, count: int) -> jax.Array:
             batch = jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, first, count), data)
             loss = scalar_loss(lambda x: batch_loss(x, batch))(params)
-            return loss.astype(jnp.promote_types(loss.dtype, jnp.float32)) * (count / rows)
+            return widen(loss) * (count / rows)
 
         total = jnp.sum(jax.lax.map(jax.checkpoint(lambda first: share(first, size)), size * jnp.arange(batches)))
         return total + share(rows - left_over, left_over) if left_over else total

@@ -2,11 +2,11 @@
 
 import functools
 import math
-import os
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import psutil
 from jax.extend import core
 from jax.flatten_util import ravel_pytree
 
@@ -66,12 +66,7 @@ def check_dense_fits(params: PyTree) -> None:
 
 
 def _device_memory() -> int:
-    stats = jax.local_devices()[0].memory_stats() or {}
-    if "bytes_limit" in stats:
-        return stats["bytes_limit"]
-    if hasattr(os, "sysconf"):
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return 2**34  # Windows has no sysconf
+    return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", psutil.virtual_memory().total)
 
 
 def _intermediate_size(jaxpr: Any) -> int:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax.curvature.spectrum import sharpness
-from cgd_jax.run import LossFn, PyTree
+from cgd_jax.run import LossFn, PyTree, widen
 
 
 def preconditioned_sharpness(
@@ -81,7 +81,7 @@ def _find_moments(opt_state: optax.OptState) -> Any:
 
 @functools.partial(jax.jit, static_argnames="in_sqrt")
 def _denominator(moments: Any, eps: Any, b2: Any, in_sqrt: bool) -> PyTree:
-    nu = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), moments.nu)
+    nu = jax.tree.map(widen, moments.nu)
     if "count" in moments._fields:
         nu = optax.tree.bias_correction(nu, b2, moments.count)
     unused = jnp.array([(x == 0).all() for x in jax.tree.leaves(nu)]).all()

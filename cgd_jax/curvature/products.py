@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
 from cgd_jax.curvature.traced_loss import full_precision
-from cgd_jax.run import LossFn, PyTree, real_params
+from cgd_jax.run import LossFn, PyTree, real_params, widen
 
 Product = Callable[[jax.Array], jax.Array]
 
 
 def working_params(params: PyTree) -> PyTree:
     """`params`, checked, with half precision widened to float32: three digits make no eigenvalue."""
-    return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype.itemsize < 4 else x, real_params(params))
+    return jax.tree.map(widen, real_params(params))
 
 
 def count_params(params: PyTree) -> int:

@@ -12,6 +12,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 
+from cgd_jax.curvature.traced_loss import full_precision
 from cgd_jax.run import PyTree, Run, take_step
 from cgd_jax.stability.linearization import Field, Precision, probe
 
@@ -99,7 +100,7 @@ class StepMap:
             changes, new_counters = _changes(_join(run, unravel(flat), counters))
             return ravel_pytree(changes)[0], [jnp.any(a != b) for a, b in zip(counters, new_counters, strict=True)]
 
-        with jax.default_matmul_precision("highest"):
+        with full_precision():
             return jax.jvp(change, (point + offset,), (jnp.asarray(tangent),), has_aux=True)
 
     def _find_objection(self, advancing: np.ndarray, least_bytes: int) -> str | None:

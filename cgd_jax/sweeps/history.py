@@ -15,8 +15,9 @@ from cgd_jax.run import PyTree, Run
 from cgd_jax.sweeps.engine import progress_bar
 from cgd_jax.sweeps.grid import check_steps
 from cgd_jax.sweeps.layout import check_fits, tree_bytes
-from cgd_jax.sweeps.observers import Final, Reading, own_dims, read_observers, storable
+from cgd_jax.sweeps.observers import Final, Reading, own_dims, read_observers
 from cgd_jax.sweeps.outcomes import norm
+from cgd_jax.sweeps.storage import storable
 from cgd_jax.sweeps.training import State, trace_reading, trace_step
 from cgd_jax.tracing import Traced, exact_products
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from cgd_jax.run import PyTree, Run
@@ -131,11 +130,6 @@ def read_array(name: str, read: Reading, run: Run) -> jax.Array:
 def own_dims(name: str, rank: int) -> list[str]:
     """Names for the dimensions of an observed array."""
     return [f"{name}_dim_{axis}" for axis in range(rank)]
-
-
-def storable(values: np.ndarray) -> np.ndarray:
-    """`values`, with half precision widened to float32, which NetCDF can hold."""
-    return values.astype(np.float32) if jnp.issubdtype(values.dtype, jnp.floating) and values.itemsize < 4 else values
 
 
 def _floating(shape: jax.ShapeDtypeStruct) -> Any:

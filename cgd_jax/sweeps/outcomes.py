@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax.run import PyTree
+from cgd_jax.run import PyTree, widen
 from cgd_jax.sweeps.labels import Label
 from cgd_jax.sweeps.program import Round
 
@@ -211,7 +211,7 @@ def _epsilon(leaves: list[jax.Array]) -> float:
 
 def _largest(tree: PyTree) -> jax.Array:
     largest = functools.reduce(jnp.maximum, [jnp.max(jnp.abs(leaf)) for leaf in jax.tree.leaves(tree) if leaf.size])
-    return largest.astype(jnp.promote_types(largest.dtype, jnp.float32))
+    return widen(largest)
 
 
 def distance(a: PyTree, b: PyTree) -> jax.Array:

@@ -48,8 +48,8 @@ def save_result(
     if not isinstance(result, xr.Dataset):
         raise TypeError(f"result must be an xarray.Dataset, got {type(result).__name__}.")
     stored = xr.Dataset(
-        {name: _storable(result.variables[name]) for name in result.data_vars},
-        {name: _storable(result.variables[name]) for name in result.coords},
+        {name: _stored_variable(result.variables[name]) for name in result.data_vars},
+        {name: _stored_variable(result.variables[name]) for name in result.coords},
         {"config": "{}", "library_versions": to_json(library_versions()), **result.attrs},
     )
     stored.attrs["format_version"] = FORMAT_VERSION
@@ -137,12 +137,15 @@ def _publish_new(temporary: Path, path: Path) -> None:
         temporary.replace(path)  # The file system has no hard links: FAT, or a mounted bucket.
 
 
-def _storable(variable: "xr.Variable") -> "xr.Variable":
+def storable(values: np.ndarray) -> np.ndarray:
+    """`values`, with half precision widened to float32, which NetCDF can hold."""
+    return values.astype(np.float32) if "float" in values.dtype.name and values.itemsize < 4 else values
+
+
+def _stored_variable(variable: "xr.Variable") -> "xr.Variable":
     import xarray as xr
 
-    values = np.asarray(variable.values)
-    if values.dtype.name in ("bfloat16", "float16"):
-        values = values.astype(np.float32)
-    elif values.dtype == object:
+    values = storable(np.asarray(variable.values))
+    if values.dtype == object:
         values = np.array([str(value) for value in values.flat]).reshape(values.shape)
     return xr.Variable(variable.dims, values, variable.attrs)

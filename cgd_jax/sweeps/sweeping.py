@@ -15,9 +15,10 @@ from cgd_jax.sweeps.checkpoint import Checkpoint
 from cgd_jax.sweeps.engine import GridJob, progress_bar
 from cgd_jax.sweeps.grid import Axis, check_steps, read_axes, traced_values
 from cgd_jax.sweeps.layout import check_fits, tree_bytes
-from cgd_jax.sweeps.observers import Final, History, own_dims, read_observers, storable
+from cgd_jax.sweeps.observers import Final, History, own_dims, read_observers
 from cgd_jax.sweeps.outcomes import Outcome, last_span
 from cgd_jax.sweeps.program import round_ends
+from cgd_jax.sweeps.storage import storable
 from cgd_jax.sweeps.training import Training
 
 if TYPE_CHECKING:
