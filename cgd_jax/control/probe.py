@@ -11,9 +11,10 @@ from cgd_jax.run import PyTree, widen
 
 # The bend of a step, as a share of its slope, is 0.5 for a Newton step and 1 at the edge of stability.
 NEWTON = 0.5
-_EDGE = 0.98
+EDGE = 0.98
 _RETRY = 0.6
 _MAX_TRIALS = 48
+_QUADRATIC = 1e-3  # the share of a bend that a parabola may leave unexplained
 
 
 class Point(NamedTuple):
@@ -37,17 +38,25 @@ class Trial(NamedTuple):
 
 
 class Search(NamedTuple):
-    """The share of a step that may be taken, which is 0 if none passed, and its last trial."""
+    """The share of a step that may be taken, which is 0 if none passed, and what the trials showed."""
 
     share: jax.Array
-    trial: Trial
+    trial: Trial  # of that share
+    whole: Trial  # of all of the step
     trials: jax.Array
+    blurred: jax.Array  # the last bend is lost in rounding
     at_kink: jax.Array
+    quadratic: jax.Array  # a second trial was made, and lies on the first one's parabola
 
 
 def dot(a: PyTree, b: PyTree, each: Callable[[jax.Array], jax.Array] = jnp.positive) -> jax.Array:
     """Σ each(aᵢbᵢ). Leaf by leaf and without a matrix product, it gathers no shards and never uses TF32."""
     return jnp.asarray(sum(jax.tree.leaves(jax.tree.map(lambda x, y: jnp.sum(each(widen(x) * y)), a, b))))
+
+
+def length(tree: PyTree) -> jax.Array:
+    """The Euclidean norm."""
+    return jnp.sqrt(dot(tree, tree))
 
 
 def scaled(factor: jax.Array, tree: PyTree) -> PyTree:
@@ -68,34 +77,61 @@ def point_at(value_fn: Callable[[PyTree], jax.Array], params: PyTree, value: jax
     return Point(value_fn, params, value, grad, 8 * float(eps) * (jnp.abs(value) + sensitivity))
 
 
-def backtrack(point: Point, step: PyTree, allowance: jax.Array) -> Search:
-    """Pass all of `step` if it bends by less than its gross slope or `allowance`; else find a Newton-like share.
+def only_if(wanted: jax.Array, change: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
+    """`change(tree)` or `tree`, by a loop of one turn or none. That works in place, where `lax.cond` copies."""
+    return jax.lax.while_loop(lambda turn: turn[0], lambda turn: (False, change(turn[1])), (wanted, tree))[1]
+
+
+def first_trial(point: Point, step: PyTree) -> Search:
+    """Try all of `step`, for the price of one forward pass."""
+    trial, no = _measure(point, step), jnp.array(False)
+    return Search(jnp.ones_like(point.value), trial, trial, jnp.int32(1), _blurred(point, trial), no, no)
+
+
+def acceptable(trial: Trial, allowance: jax.Array) -> jax.Array:
+    """Whether a whole step bends by less than its gross slope or `allowance`.
 
     The test is on the bend, not on the loss: a test on the loss would refuse the uphill steps that
     momentum needs under minibatch noise, and so move the point where the run ends.
     """
+    return jnp.isfinite(trial.bend) & (trial.bend <= jnp.maximum(EDGE * trial.gross, allowance))
+
+
+def backtrack(point: Point, step: PyTree, search: Search, allowance: jax.Array, insist: jax.Array) -> Search:
+    """Go on from the first trial to a Newton-like share of `step`, if all of it fails or if told to `insist`."""
 
     def passed(search: Search) -> jax.Array:
         trial = search.trial
-        budget = jnp.where(search.trials == 1, jnp.maximum(_EDGE * trial.gross, allowance), _RETRY * _slope(trial))
-        return jnp.isfinite(trial.bend) & ((trial.bend <= budget) | search.at_kink)
+        newton_like = jnp.isfinite(trial.bend) & ((trial.bend <= _RETRY * _slope(trial)) | search.at_kink)
+        return ~search.blurred & jnp.where(search.trials == 1, acceptable(trial, allowance) & ~insist, newton_like)
 
     def try_shorter(search: Search) -> Search:
-        newton = jnp.nan_to_num(NEWTON * _slope(search.trial) / search.trial.bend)
+        last = search.trial
+        newton = jnp.nan_to_num(NEWTON * _slope(last) / jnp.abs(last.bend))
         # A saturated loss looks only a little too long at every length, so later cuts are deeper.
         cut = jnp.clip(newton, 1 / 32, jnp.where(search.trials < 3, 0.5, 0.25))
-        share = jnp.where(search.trials == 0, 1, search.share * cut)
-        trial = _measure(point, scaled(share, step))
-        # From a kink the bend shrinks only as fast as the step, so no length would pass: take a harmless one.
-        at_kink = (trial.bend > 0.9 * cut * search.trial.bend) & (trial.bend < jnp.abs(point.value) / 100)
-        return Search(share, trial, search.trials + 1, at_kink)
+        trial = _measure(point, scaled(cut * search.share, step))
+        on_parabola = jnp.abs(trial.bend - cut**2 * last.bend) <= _QUADRATIC * jnp.abs(trial.bend) + point.rounding
+        return search._replace(
+            share=cut * search.share,
+            trial=trial,
+            trials=search.trials + 1,
+            blurred=_blurred(point, trial),
+            at_kink=_at_kink(point, trial, cut * last.bend),
+            quadratic=jnp.where(search.trials == 1, on_parabola, search.quadratic),
+        )
 
-    # The first trial is inside the loop too, so that the loss is compiled only once.
-    unknown = jnp.full_like(point.value, jnp.nan)
+    def use_slopes(search: Search) -> Search:
+        """Slopes outlast values: half the change of the slope is the bend."""
+        moved, taken = _move(point, scaled(search.share, step))
+        trial = search.trial._replace(bend=(dot(jax.grad(point.value_fn)(moved), taken) + search.trial.descent) / 2)
+        whole = optax.tree.where(search.trials == 1, trial, search.whole)
+        return search._replace(trial=trial, whole=whole, blurred=jnp.array(False))
+
     search = jax.lax.while_loop(
-        lambda search: ~passed(search) & (search.trials < _MAX_TRIALS) & jnp.isfinite(point.rounding),
-        try_shorter,
-        Search(unknown, Trial(*[unknown] * 5), jnp.int32(0), jnp.array(False)),
+        lambda search: ~passed(search) & (search.trials < _MAX_TRIALS),
+        lambda search: jax.lax.cond(search.blurred, use_slopes, try_shorter, search),
+        search,
     )
     return search._replace(share=jnp.where(passed(search), search.share, 0))
 
@@ -104,15 +140,23 @@ def _slope(trial: Trial) -> jax.Array:
     return jnp.maximum(jnp.abs(trial.descent), 0.05 * trial.gross)
 
 
-def _measure(point: Point, step: PyTree) -> Trial:
+def _blurred(point: Point, trial: Trial) -> jax.Array:
+    return jnp.maximum(jnp.abs(trial.bend), trial.gross / 8) < point.rounding
+
+
+def _at_kink(point: Point, trial: Trial, proportional_bend: jax.Array) -> jax.Array:
+    """From a kink the bend shrinks only as fast as the step, so no length would pass: take a harmless one."""
+    return (trial.bend > 0.9 * proportional_bend) & (trial.bend < jnp.abs(point.value) / 100)
+
+
+def _move(point: Point, step: PyTree) -> tuple[PyTree, PyTree]:
+    """The parameters after `step`, and what rounding leaves of it."""
     moved = optax.apply_updates(point.params, step)
-    step = jax.tree.map(lambda y, x: widen(y) - x, moved, point.params)  # what rounding leaves of it
+    return moved, jax.tree.map(lambda y, x: widen(y) - x, moved, point.params)
+
+
+def _measure(point: Point, step: PyTree) -> Trial:
+    moved, step = _move(point, step)
     descent, gross = -dot(point.grad, step), dot(point.grad, step, jnp.abs)
     value = jnp.asarray(point.value_fn(moved), point.value.dtype)
-    bend = value - point.value + descent
-    bend = jax.lax.cond(
-        jnp.maximum(jnp.abs(bend), gross / 8) < point.rounding,
-        lambda: (dot(jax.grad(point.value_fn)(moved), step) + descent) / 2,  # slopes outlast values
-        lambda: bend,
-    )
-    return Trial(value, descent, gross, bend, dot(step, step))
+    return Trial(value, descent, gross, value - point.value + descent, dot(step, step))

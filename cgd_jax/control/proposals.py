@@ -1,103 +1,98 @@
 """The step that `stabilize` tries next: the base's own, a multiple of it, or one corrected by secants."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.control.governor import Governor
-from cgd_jax.control.probe import Point, add, dot, scaled
-from cgd_jax.control.secants import Pair, secant_pair, secant_step
+from cgd_jax.control.governor import Governor, before_noisy_step
+from cgd_jax.control.noise import first_noise
+from cgd_jax.control.probe import Point, add, dot, only_if, scaled
+from cgd_jax.control.response import StepFor
+from cgd_jax.control.secants import close_pair, secant_step
+from cgd_jax.control.trail import Trail, read, write
 from cgd_jax.run import PyTree
 
-StepFor = Callable[[PyTree, PyTree], PyTree]  # the base's next step, were it given this gradient and these parameters
-
-
-class Trail(NamedTuple):
-    """Where the run has been since the base failed."""
-
-    anchor: PyTree  # the mean of the parameters under noise, and otherwise their last value
-    last_grad: PyTree  # None if secants are not wanted
-    pairs: Pair | None  # stacked, newest first; one more is made at each step from the two fields above
-    unbroken: jax.Array  # whether all of these come from the last step, and from the present batch
+_REWIND = 30  # a base that fails on minibatches within this many steps starts again
 
 
 class Proposal(NamedTuple):
-    """A step to try, and the trail that leads to it."""
+    """A step to try, and the state that goes with it."""
 
     step: PyTree
-    multiple: jax.Array  # of the base's rate in a secant step; 0 in any other
-    base_is_shorter: jax.Array  # than the secant step; stale momentum can make it long at any rate
-    gain: jax.Array  # positive if longer steps would have paid
     trail: Trail
+    governor: Governor
+    multiple: jax.Array  # of the base's rate in a secant step; 0 in any other
+    onward: jax.Array  # on a repeated batch, 1 if the step keeps the last one's course, and −1 if it turns back
+    base_is_shorter: jax.Array  # than the secant step; stale momentum can make it long at any rate
+    rewinds: jax.Array  # whether the step leads back to the start
 
 
-def empty_trail(params: PyTree, memory: int, dtype: jnp.dtype) -> Trail:
-    """Room for `memory` pairs, with each leaf sharded like its parameter."""
-    anchor, unbroken = optax.tree.zeros_like(params), jnp.zeros((), bool)
-    if memory == 0:
-        return Trail(anchor, None, None, unbroken)
-    pair = Pair(anchor, anchor, jnp.zeros((), dtype))
-    pairs = jax.tree.map(lambda zeros: jnp.broadcast_to(zeros, (memory - 1, *zeros.shape)), pair)
-    return Trail(anchor, optax.tree.zeros_like(params), pairs, unbroken)
+def propose(base_step: PyTree, step_for: StepFor | None, point: Point, governor: Governor, trail: Trail) -> Proposal:
+    """Choose the step. While the base runs free it is the base's. Without `step_for` there are no secant steps."""
+    finite, zero, no = jnp.isfinite(point.rounding), jnp.zeros_like(governor.scale), jnp.array(False)
+    # A pull on the parameters, such as weight decay, is not in the loss, so Newton steps would undo it.
+    learning = governor.engaged & ~governor.noisy & (governor.jammed_for == 0) & ~governor.response.reads_params
 
+    def on_one_batch(proposal: Proposal) -> Proposal:
+        # The step is asked, not the gradient, since it knows of weight decay too.
+        onward = jnp.sign(dot(proposal.step, add(point.params, -1, read(proposal.trail, proposal.trail.open)[0])))
+        proposal = proposal._replace(onward=jnp.where(governor.engaged_for > 1, onward, 0))
+        if step_for is not None:
+            proposal = only_if(learning, lambda plain: _corrected(plain, step_for, point), proposal)
+        return proposal._replace(
+            step=scaled(jnp.where(proposal.multiple > 0, 1, governor.scale), proposal.step),
+            trail=write(proposal.trail, (point.params, point.grad)),
+        )
 
-def propose(base_step: PyTree, step_for: StepFor, point: Point, governor: Governor, trail: Trail) -> Proposal:
-    """Choose the step. While the base runs free it is the base's, and nothing is computed."""
-    finite, zero = jnp.isfinite(point.rounding), jnp.zeros_like(governor.scale)
-    learning = (governor.noisy_for == 0) & (governor.jammed_for == 0) & (governor.engaged_for > 0)
-
-    def repair(proposal: Proposal) -> Proposal:
-        if trail.pairs is not None:
-            proposal = only_if(learning, lambda plain: _corrected(plain, step_for, point, governor.scale), proposal)
-        step = scaled(jnp.where(proposal.multiple > 0, 1, governor.scale), proposal.step)
-        gain, anchor = _gain_and_anchor(step, point, governor, proposal.trail.anchor)
-        return proposal._replace(step=step, gain=gain, trail=proposal.trail._replace(anchor=anchor))
+    def change(proposal: Proposal) -> Proposal:
+        proposal = only_if(~governor.noisy, on_one_batch, proposal)
+        return only_if(governor.noisy, lambda plain: _on_minibatches(plain, point), proposal)
 
     trail = trail._replace(unbroken=trail.unbroken & (learning | ~finite))
-    return only_if(
-        finite & (governor.engaged_for > 0), repair, Proposal(base_step, zero, jnp.array(False), zero, trail)
+    plain = Proposal(base_step, trail, governor, zero, zero, no, no)
+    starting = governor.gauges.steps == 0  # the first step counts as on one batch, which notes the start
+    return only_if(finite & (governor.engaged | starting), change, plain)
+
+
+def _on_minibatches(proposal: Proposal, point: Point) -> Proposal:
+    """Scale the step to the noise, and lead it by its last change, which is zero wherever the base is at rest."""
+    before, base_step = proposal.governor, proposal.step
+    anchor, last_step = read(proposal.trail, proposal.trail.open)
+    way, change = add(point.params, -1, anchor), scaled(before.scale, add(base_step, -1, last_step))
+    # The fresh batch is asked about the whole way: about the last step alone, it would call any noise too much.
+    governor = before_noisy_step(before, jitter=dot(change, change), pull=-dot(point.grad, way))
+
+    # The first such step only sets things up. What a network lost in its first wild steps it would not get back.
+    settling = before.noise.steps == 0
+    rewinds = settling & (before.engaged_for == 1) & (before.gauges.steps <= _REWIND)
+    noise = first_noise(jnp.where(rewinds, before.first_size, before.size), before.gauges)
+    governor = optax.tree.where(settling, before._replace(noise=noise), governor)
+
+    # A lead damps the swings of momentum, as in Nesterov's method. Plain SGD gets a lag, which damps its zigzag.
+    lead = jnp.where(settling | (governor.scale == 1), 0, 2.2 * governor.response.momentum - 0.4)
+    step = add(scaled(governor.scale, base_step), 1, scaled(lead * governor.scale / before.scale, change))
+    anchor = add(anchor, jnp.where(settling, ~rewinds, 2 / governor.noise.steps), way)
+    return proposal._replace(
+        step=optax.tree.where(rewinds, jax.tree.map(jnp.negative, way), step),
+        trail=write(proposal.trail, (anchor, base_step)),
+        governor=governor,
+        rewinds=rewinds,
     )
 
 
-def only_if(wanted: jax.Array, change: Callable[[PyTree], PyTree], tree: PyTree) -> PyTree:
-    """`change(tree)` or `tree`, by a loop of one turn or none. That works in place, where `lax.cond` copies."""
-    return jax.lax.while_loop(lambda turn: turn[0], lambda turn: (False, change(turn[1])), (wanted, tree))[1]
-
-
-def _gain_and_anchor(step: PyTree, point: Point, governor: Governor, anchor: PyTree) -> tuple[jax.Array, PyTree]:
-    """Ask whether to go on the way that the run has come.
-
-    Under noise the fresh batch's gradient answers, about the whole way: asked about the last step alone
-    it would anneal too soon. On a repeated batch the step answers, since it knows of weight decay too.
-    """
-    noisy, first, way = governor.noisy_for > 0, governor.engaged_for == 1, add(point.params, -1, anchor)
-    gain = dot(optax.tree.where(noisy, jax.tree.map(jnp.negative, point.grad), step), way)
-    gain = jnp.where(first, 0, jnp.where(noisy, gain, jnp.sign(gain)))
-    mean = add(anchor, 1 / jnp.maximum(governor.engaged_for, 1), way)
-    return gain, optax.tree.where(noisy & ~first, mean, point.params)
-
-
-def _corrected(proposal: Proposal, step_for: StepFor, point: Point, scale: jax.Array) -> Proposal:
-    params, grad, trail = point.params, point.grad, proposal.trail
-
+def _corrected(proposal: Proposal, step_for: StepFor, point: Point) -> Proposal:
     def respond(vector: PyTree) -> PyTree:
         """The part of the base's step that changes sign with the gradient: its scaling, without stale momentum."""
-        steps = step_for(vector, params), step_for(jax.tree.map(jnp.negative, vector), params)
+        steps = step_for(vector, point.params), step_for(jax.tree.map(jnp.negative, vector), point.params)
         return jax.tree.map(lambda a, b: (a - b) / 2, *steps)
 
-    newest = secant_pair(trail.anchor, trail.last_grad, params, grad)
-    pairs = jax.tree.map(lambda new, old: jnp.concatenate([new[None], old]), newest, trail.pairs)
-    pairs = pairs._replace(weight=jnp.where(trail.unbroken, pairs.weight, 0))
-    step, multiple = secant_step(pairs, grad, respond, jnp.where(trail.unbroken, scale, 0))
-    # A pull on the parameters, such as weight decay, is not in the loss, so Newton steps would undo it.
-    pull = add(step_for(grad, params), -1, step_for(grad, optax.tree.zeros_like(params)))
-    multiple = jnp.where(dot(pull, pull) == 0, multiple, 0)
+    trail = close_pair(proposal.trail, point.params, point.grad)
+    step, multiple = secant_step(trail, point.grad, respond, jnp.where(trail.unbroken, proposal.governor.scale, 0))
     return proposal._replace(
         step=optax.tree.where(multiple > 0, step, proposal.step),
         multiple=multiple,
         base_is_shorter=dot(proposal.step, proposal.step) <= dot(step, step),
-        trail=Trail(trail.anchor, grad, jax.tree.map(lambda stack: stack[:-1], pairs), jnp.array(True)),
+        trail=trail._replace(open=(trail.open + 1) % len(trail.weights), unbroken=jnp.array(True)),
     )
