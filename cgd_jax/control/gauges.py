@@ -32,12 +32,6 @@ class Gauges(NamedTuple):
         return jnp.sqrt(self.square) * self.gross / jnp.abs(2 * self.bend)
 
 
-def empty_gauges(dtype: jnp.dtype) -> Gauges:
-    """No trials yet. No two fields share a buffer, so that the state can be donated."""
-    starts = {"low_value": jnp.inf, "high_value": -jnp.inf}
-    return Gauges._make(jnp.full((), starts.get(name, 0), dtype) for name in Gauges._fields)
-
-
 def blend(mean: jax.Array, sample: jax.Array, count: jax.Array) -> jax.Array:
     """The mean of the last few samples, of which this is number `count`."""
     return mean + jnp.maximum(_SMOOTHING, 1 / count) * (sample - mean)
@@ -47,6 +41,7 @@ def after_trial(gauges: Gauges, point: Point, trial: Trial) -> Gauges:
     """Take in a step, which must be at the present scale."""
     steps = gauges.steps + 1
     early = steps <= SPELL
+    low, high = (jnp.where(steps == 1, point.value, bound) for bound in (gauges.low_value, gauges.high_value))
     return Gauges(
         gross=blend(gauges.gross, trial.gross, steps),
         bend=blend(gauges.bend, trial.bend, steps),
@@ -54,8 +49,8 @@ def after_trial(gauges: Gauges, point: Point, trial: Trial) -> Gauges:
         steps=steps,
         recent_value=blend(gauges.recent_value, point.value, (steps + 3) / 4),
         past_value=gauges.past_value + (point.value - gauges.past_value) * 4 / (steps + 3),
-        low_value=jnp.where(early, jnp.minimum(gauges.low_value, point.value), gauges.low_value),
-        high_value=jnp.where(early, jnp.maximum(gauges.high_value, point.value), gauges.high_value),
+        low_value=jnp.where(early, jnp.minimum(low, point.value), low),
+        high_value=jnp.where(early, jnp.maximum(high, point.value), high),
     )
 
 
@@ -69,6 +64,11 @@ def cycling(gauges: Gauges, point: Point) -> jax.Array:
     swings = gauges.bend > jnp.maximum(gauges.gross / 4, 10 * point.rounding)
     stalled = gauges.past_value - gauges.recent_value < gauges.bend / 100
     return swings & stalled & (gauges.steps > 5 * SPELL)
+
+
+def crawling(gauges: Gauges) -> jax.Array:
+    """Whether steps are under a hundredth of Newton's. Adam's are for long after it has met a steep slope."""
+    return (jnp.abs(gauges.bend) < gauges.gross / 200) & (gauges.steps > 5 * SPELL)
 
 
 def climbing(gauges: Gauges) -> jax.Array:

@@ -5,18 +5,19 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
+from jax.flatten_util import ravel_pytree
 
 from cgd_jax.control.gauges import (
     SPELL,
     Gauges,
     after_trial,
     climbing,
+    crawling,
     cycling,
-    empty_gauges,
     rescaled_gauges,
     thrashing,
 )
-from cgd_jax.control.noise import Noise, after_batch, no_noise, rescaled_noise
+from cgd_jax.control.noise import Noise, after_batch, rescaled_noise
 from cgd_jax.control.probe import Point, Search
 from cgd_jax.control.response import Response
 
@@ -39,6 +40,7 @@ class Governor(NamedTuple):
     tolerance: jax.Array  # how near to `expected` counts as the same
     size: jax.Array  # the norm of the parameters
     first_size: jax.Array
+    overreached: jax.Array  # the base has taken a step that passed, but was too long for the shape of the loss
     response: Response
     gauges: Gauges
     noise: Noise
@@ -55,19 +57,29 @@ class Governor(NamedTuple):
 
 
 def free_governor(dtype: jnp.dtype) -> Governor:
-    """The governor at the start. No two fields share a buffer, so that the state can be donated."""
-    starts = {"scale": 1, "tolerance": jnp.inf}
-    scalars = (
-        jnp.full((), starts.get(name, 0), jnp.int32 if name.endswith("_for") else dtype)
-        for name in Governor._fields[:-3]
+    """The governor at the start."""
+    zero = jnp.zeros((), dtype)
+    scalars = (jnp.int32(0) if name.endswith("_for") else zero for name in Governor._fields[:-3])
+    parts = (
+        Response(zero, zero, jnp.array(False)),
+        *(kind._make(zero for _ in kind._fields) for kind in (Gauges, Noise)),
     )
-    response = Response(jnp.full((), 0.9, dtype), jnp.full((), jnp.inf, dtype), jnp.array(False))
-    return Governor._make([*scalars, response, empty_gauges(dtype), no_noise(dtype)])
+    return Governor._make([*scalars, *parts])._replace(scale=zero + 1, overreached=jnp.array(False))
+
+
+def pack(governor: Governor) -> jax.Array:
+    """As one vector. Each array in an optimiser's state costs a buffer and a kernel at every step."""
+    return ravel_pytree(governor)[0]
+
+
+def unpack(vector: jax.Array) -> Governor:
+    """The inverse of `pack`."""
+    return ravel_pytree(free_governor(vector.dtype))[1](vector)
 
 
 def notice_batch(governor: Governor, point: Point) -> Governor:
     """The batch has changed if the loss is not the one measured here at the last step."""
-    repeats = jnp.abs(point.value - governor.expected) <= governor.tolerance
+    repeats = (jnp.abs(point.value - governor.expected) <= governor.tolerance) | (governor.gauges.steps == 0)
     return governor._replace(noisy_for=jnp.where(repeats, jnp.maximum(governor.noisy_for - 1, 0), SPELL))
 
 
@@ -94,22 +106,21 @@ def after_any_step(governor: Governor, point: Point, search: Search, stretch: ja
     )
 
 
-def after_scaled_step(
-    governor: Governor, point: Point, search: Search, onward: jax.Array, scrambled: jax.Array
-) -> Governor:
+def after_scaled_step(governor: Governor, point: Point, search: Search, onward: jax.Array) -> Governor:
     """Engage if the base has failed. On a repeated batch, steer by `onward`: 1 if the step kept its course, or −1."""
     engaged, noisy, intended = governor.engaged, governor.noisy, governor.scale
     governor = _rescaled(governor, intended * search.share)
     gauges = after_trial(governor.gauges, point, search.trial)
-    failed = (search.share < 1) | scrambled
-    failed |= jnp.where(noisy, thrashing(gauges) | climbing(gauges), cycling(gauges, point))
+    failed_on_minibatches = governor.overreached | thrashing(gauges) | climbing(gauges)
+    failed_on_one_batch = cycling(gauges, point) | (governor.overreached & crawling(gauges))
+    failed = (search.share < 1) | jnp.where(noisy, failed_on_minibatches, failed_on_one_batch)
 
     pace = jnp.minimum(0.1, 3 / jnp.maximum(governor.engaged_for, 1))
     steered = intended * jnp.maximum(search.share, 0.5) * jnp.exp(pace * _error(governor, gauges, point, onward))
     first = jnp.where(failed, _FIRST_SCALE, 1) * governor.scale
     scale = jnp.where(engaged, jnp.where(noisy, governor.scale, jnp.minimum(steered, 1)), first)
     governor = governor._replace(
-        engaged_for=jnp.where(engaged | failed, optax.safe_increment(governor.engaged_for), 0),
+        engaged_for=jnp.where(engaged | failed, governor.engaged_for + 1, 0),
         jammed_for=jnp.maximum(governor.jammed_for - 1, 0),
         gauges=gauges,
     )
@@ -122,7 +133,7 @@ def after_secant_step(
     """Let go once the base's own rate would do, and fall back on scaling if the secants have jammed."""
     return _released_if_calm(
         governor._replace(
-            engaged_for=optax.safe_increment(governor.engaged_for),
+            engaged_for=governor.engaged_for + 1,
             jammed_for=jnp.where(multiple < _JAMMED * governor.scale, SPELL, 0),
             calm_for=jnp.where((multiple >= 1) & base_is_shorter, governor.calm_for + 1, 0),
             gauges=after_trial(governor.gauges, point, search.trial),
@@ -135,9 +146,10 @@ def _released_if_calm(governor: Governor) -> Governor:
     free = governor._replace(
         engaged_for=jnp.int32(0),
         calm_for=jnp.int32(0),
+        overreached=jnp.array(False),
         scale=jnp.ones_like(governor.scale),
         gauges=gauges._replace(high_value=jnp.maximum(gauges.high_value, gauges.recent_value)),
-        noise=no_noise(governor.scale.dtype),
+        noise=governor.noise._replace(steps=jnp.zeros_like(gauges.steps)),
     )
     return optax.tree.where(governor.calm_for >= SPELL, free, governor)
 

@@ -13,7 +13,7 @@ _REACH = 3.0  # in units of the radius
 _DECAY = 0.6  # above a half, the squares of the steps have a finite sum, so a constant rate converges
 _HEAD_START = 16  # steps' worth of noise counted beforehand, so that the first few cannot use up the reach
 _RADIUS_PACE = 1.5
-_RADIUS_RANGE = (1.5, 100.0)  # in Newton steps, for parameters that start at the origin or very far from it
+_RADIUS_RANGE = (1.5, 300.0)  # in Newton steps, for parameters that start at the origin or very far from it
 _OUTLIER = 25  # times the mean noise is the most that one batch adds for good
 _FORGOTTEN = 1e5  # times the recent noise is the most that the past counts for, or a steep start would stall the run
 
@@ -29,15 +29,11 @@ class Noise(NamedTuple):
     trend: jax.Array  # near 1 while every batch pulls onward, and near −1 while every batch pulls back
 
 
-def no_noise(dtype: jnp.dtype) -> Noise:
-    """Nothing known. No two fields share a buffer, so that the state can be donated."""
-    return Noise._make(jnp.zeros((), dtype) for _ in Noise._fields)
-
-
 def first_noise(size: jax.Array, gauges: Gauges) -> Noise:
     """A network learns by moving about as far as its weights are long, so `size`, their norm, is the first radius."""
     low, high = (multiple * gauges.newton_length for multiple in _RADIUS_RANGE)
-    return no_noise(size.dtype)._replace(steps=jnp.ones_like(size), radius=jnp.clip(size, low, high))
+    zero = jnp.zeros_like(size)
+    return Noise(zero + 1, jnp.nan_to_num(jnp.clip(size, low, high)), zero, zero, zero, zero)
 
 
 def after_batch(
@@ -64,7 +60,7 @@ def after_batch(
     usual_pull = blend(noise.usual_pull, jnp.abs(pull), t)
     trend = noise.trend + (jnp.clip(jnp.nan_to_num(pull / usual_pull), -3, 3) - noise.trend) / 20
     # The cube ignores the weak trends of ordinary training, and corrects a radius that is far off.
-    radius = noise.radius * jnp.exp(_RADIUS_PACE * trend**3 / (t + 30))
+    radius = jnp.nan_to_num(noise.radius * jnp.exp(_RADIUS_PACE * trend**3 / (t + 30)))
 
     curvature_load = (0.8 + 0.3 * response.momentum) * jnp.abs(gauges.bend) / gauges.gross
     horizon = t + _HEAD_START

@@ -14,7 +14,6 @@ NEWTON = 0.5
 EDGE = 0.98
 _RETRY = 0.6
 _MAX_TRIALS = 48
-_QUADRATIC = 1e-3  # the share of a bend that a parabola may leave unexplained
 
 
 class Point(NamedTuple):
@@ -46,7 +45,7 @@ class Search(NamedTuple):
     trials: jax.Array
     blurred: jax.Array  # the last bend is lost in rounding
     at_kink: jax.Array
-    quadratic: jax.Array  # a second trial was made, and lies on the first one's parabola
+    misfit: jax.Array  # the share of the second trial's bend that the first one's parabola misses; NaN until then
 
 
 def dot(a: PyTree, b: PyTree, each: Callable[[jax.Array], jax.Array] = jnp.positive) -> jax.Array:
@@ -84,8 +83,8 @@ def only_if(wanted: jax.Array, change: Callable[[PyTree], PyTree], tree: PyTree)
 
 def first_trial(point: Point, step: PyTree) -> Search:
     """Try all of `step`, for the price of one forward pass."""
-    trial, no = _measure(point, step), jnp.array(False)
-    return Search(jnp.ones_like(point.value), trial, trial, jnp.int32(1), _blurred(point, trial), no, no)
+    trial, one, no = _measure(point, step), jnp.ones_like(point.value), jnp.array(False)
+    return Search(one, trial, trial, jnp.int32(1), _blurred(point, trial), no, jnp.nan * one)
 
 
 def acceptable(trial: Trial, allowance: jax.Array) -> jax.Array:
@@ -111,14 +110,14 @@ def backtrack(point: Point, step: PyTree, search: Search, allowance: jax.Array, 
         # A saturated loss looks only a little too long at every length, so later cuts are deeper.
         cut = jnp.clip(newton, 1 / 32, jnp.where(search.trials < 3, 0.5, 0.25))
         trial = _measure(point, scaled(cut * search.share, step))
-        on_parabola = jnp.abs(trial.bend - cut**2 * last.bend) <= _QUADRATIC * jnp.abs(trial.bend) + point.rounding
+        misfit = (jnp.abs(trial.bend - cut**2 * last.bend) - point.rounding) / jnp.abs(trial.bend)
         return search._replace(
             share=cut * search.share,
             trial=trial,
             trials=search.trials + 1,
             blurred=_blurred(point, trial),
             at_kink=_at_kink(point, trial, cut * last.bend),
-            quadratic=jnp.where(search.trials == 1, on_parabola, search.quadratic),
+            misfit=jnp.where(search.trials == 1, misfit, search.misfit),
         )
 
     def use_slopes(search: Search) -> Search:

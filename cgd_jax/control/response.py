@@ -19,9 +19,9 @@ class Response(NamedTuple):
     """What stands for the base."""
 
     momentum: jax.Array  # the share of its step that it would take again with no gradient
-    # Its gain on a gradient whose sign alternates. A curvature is stable while this times it is under 2.
-    # Infinite if the base is not linear in the gradient, as Adam is not.
-    edge_rate: jax.Array
+    # The curvature that it can stand: 2 over its gain on a gradient whose sign alternates. For a heavy ball
+    # that is 2(1 + β)/η. It is 0 if the base is not linear in the gradient, as Adam is not.
+    edge: jax.Array
     reads_params: jax.Array  # as weight decay does
 
     @property
@@ -43,5 +43,5 @@ def measure_response(step_for: StepFor, base_step: PyTree, point: Point) -> Resp
     momentum = jnp.clip(jnp.nan_to_num(onward[0] / dot(direction, base_step)), 0, _MOST_MOMENTUM)
     first, second = jnp.diff(descents[:3])
     linear = jnp.abs(second - first) < first / 100
-    edge_rate = jnp.where(linear, first / dot(point.grad, point.grad) / (1 + momentum), jnp.inf)
-    return Response(momentum, edge_rate, jnp.abs(onward[3] - onward[0]) > 0)
+    edge = jnp.where(linear, jnp.nan_to_num(2 * (1 + momentum) * dot(point.grad, point.grad) / first, posinf=0), 0)
+    return Response(momentum, edge, jnp.abs(onward[3] - onward[0]) > 0)

@@ -9,53 +9,60 @@ import optax
 from cgd_jax.control.gauges import SPELL, scrambling
 from cgd_jax.control.governor import Governor
 from cgd_jax.control.probe import EDGE, Point, Search, acceptable, backtrack, first_trial, length, only_if
-from cgd_jax.control.response import Response, StepFor, measure_response
+from cgd_jax.control.response import StepFor, measure_response
 from cgd_jax.run import PyTree
 
+_QUADRATIC = 1e-3
+_FAR_FROM_QUADRATIC = 0.03
 
-class Verdict(NamedTuple):
-    """The search along the step, and what was learnt on the way."""
+
+class Review(NamedTuple):
+    """The search along the step, and the governor with what was learnt on the way."""
 
     search: Search
-    scrambled: jax.Array  # the base is stable, but noisy enough to harm a network
-    response: Response
-    size: jax.Array
+    governor: Governor
 
 
 def review(
     step: PyTree, allowance: jax.Array, base_step: PyTree, step_for: StepFor, point: Point, governor: Governor
-) -> tuple[Search, jax.Array, Governor]:
-    """The search along `step`, whether the base scrambles the weights, and the governor with its facts renewed."""
+) -> Review:
+    """Try `step`. Now and then, and if it fails, measure the base and the loss as well."""
     free, finite, starting = ~governor.engaged, jnp.isfinite(point.rounding), governor.gauges.steps == 0
+    first = first_trial(point, step)
+    passed = acceptable(first.whole, allowance)
 
-    def suspect(verdict: Verdict) -> jax.Array:
-        return free & governor.noisy & scrambling(governor.gauges, verdict.response, verdict.size, governor.first_size)
+    def suspicious(governor: Governor) -> jax.Array:
+        """Whether the step is too long unless the loss is quadratic: too noisy, or an adaptive base's overshoot."""
+        overshoots = first.whole.descent - first.whole.bend < first.whole.gross / 4
+        swings = overshoots & (governor.response.edge == 0) & ~governor.overreached
+        noise = scrambling(governor.gauges, governor.response, governor.size, governor.first_size)
+        return free & jnp.where(governor.noisy, noise, swings)
 
-    def renew(verdict: Verdict) -> Verdict:
-        return verdict._replace(response=measure_response(step_for, base_step, point), size=length(point.params))
-
-    def look_closer(verdict: Verdict) -> Verdict:
-        verdict = only_if(due | (free & ~passed), renew, verdict)
-        suspected = due & suspect(verdict)
-        search = backtrack(point, step, verdict.search, allowance, insist=suspected)
-        # On a quadratic loss, linear theory is exact, and noise does no lasting harm.
-        whole = search.whole
-        stable = free & search.quadratic & (whole.bend * verdict.response.edge_rate < EDGE * whole.square)
-        all_of_it = search._replace(share=jnp.ones_like(search.share), trial=whole)
-        return verdict._replace(
-            search=optax.tree.where(stable | acceptable(whole, allowance), all_of_it, search),
-            scrambled=suspected & ~search.quadratic,
+    def measured(governor: Governor) -> Governor:
+        response, size = measure_response(step_for, base_step, point), length(point.params)
+        # Adam looks linear in a gradient far smaller than those it remembers.
+        edge = jnp.where(starting | (governor.response.edge > 0), response.edge, 0)
+        return governor._replace(
+            response=response._replace(edge=edge),
+            size=size,
+            first_size=jnp.where(starting, size, governor.first_size),
+            reviewed_for=jnp.minimum(governor.gauges.steps / 4, SPELL).astype(jnp.int32) + 1,
         )
 
-    verdict = Verdict(first_trial(point, step), jnp.array(False), governor.response, governor.size)
-    passed = acceptable(verdict.search.whole, allowance)
-    due = (governor.reviewed_for == 0) & (suspect(verdict) | governor.engaged | starting)
-    search, scrambled, response, size = only_if(finite & (due | ~passed | verdict.search.blurred), look_closer, verdict)
-    wait = jnp.minimum(governor.gauges.steps / 4, SPELL).astype(jnp.int32) + 1
-    governor = governor._replace(
-        response=response,
-        size=size,
-        first_size=jnp.where(starting, size, governor.first_size),
-        reviewed_for=jnp.where(due, wait, governor.reviewed_for),
-    )
-    return search._replace(share=jnp.where(finite, search.share, 0)), scrambled, governor
+    def look_closer(before: Review) -> Review:
+        governor = only_if(due | (free & ~passed), measured, before.governor)
+        suspected = due & suspicious(governor)
+        search = backtrack(point, step, first, allowance, insist=suspected)
+        # On a quadratic loss, linear theory is exact, and a long step does no lasting harm.
+        whole = search.whole
+        stable = free & (search.misfit < _QUADRATIC) & (2 * whole.bend < EDGE * governor.response.edge * whole.square)
+        misshapen = search.misfit > jnp.where(governor.noisy, _QUADRATIC, _FAR_FROM_QUADRATIC)
+        all_of_it = search._replace(share=first.share, trial=whole)
+        return Review(
+            optax.tree.where(stable | acceptable(whole, allowance), all_of_it, search),
+            governor._replace(overreached=governor.overreached | (suspected & misshapen)),
+        )
+
+    due = (governor.reviewed_for == 0) & (starting | governor.engaged | suspicious(governor))
+    search, after = only_if(finite & (due | ~passed | first.blurred), look_closer, Review(first, governor))
+    return Review(search._replace(share=jnp.where(finite, search.share, 0)), after)

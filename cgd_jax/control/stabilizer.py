@@ -7,18 +7,18 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax.control.governor import (
-    Governor,
     after_any_step,
     after_scaled_step,
     after_secant_step,
     free_governor,
     notice_batch,
+    pack,
+    unpack,
 )
 from cgd_jax.control.probe import Point, Search, only_if, point_at, scaled
-from cgd_jax.control.proposals import propose
+from cgd_jax.control.proposals import Trail, empty_trail, propose
 from cgd_jax.control.response import StepFor
 from cgd_jax.control.review import review
-from cgd_jax.control.trail import Trail, empty_trail
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params, scalar_loss
 
 _CALL = "tx.update(grads, state, params, value_fn=lambda params: loss(params, batch))"
@@ -58,7 +58,7 @@ class StabilizeState(NamedTuple):
     """The base's state and the controller's. Read it with `stabilize_report`."""
 
     base_state: optax.OptState
-    governor: Governor
+    governor: jax.Array
     trail: Trail
     report: StabilizeReport
 
@@ -113,9 +113,7 @@ def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> op
         dtype = jnp.result_type(jnp.float32, *jax.tree.leaves(arrays))
         types = [jnp.int32] * 5 + [dtype] * 3
         report = StabilizeReport._make(jnp.zeros((), kind) for kind in types)._replace(scale=jnp.ones((), dtype))
-        return StabilizeState(
-            base.init(params), free_governor(dtype), empty_trail(arrays, max(memory, 1), dtype), report
-        )
+        return StabilizeState(base.init(params), pack(free_governor(dtype)), empty_trail(arrays, memory, dtype), report)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, *, value_fn: LossFn | None = None, **extra: Any
@@ -136,7 +134,7 @@ def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> op
         held = optax.tree.zeros_like(point.params), state.base_state
         held = _like(jax.eval_shape(advance, held), held)  # a base may widen its state's types at the first step
         base_step, base_state = only_if(jnp.isfinite(point.rounding), advance, held)
-        return _control(base_step, step_for, point, state._replace(base_state=base_state), secants=memory > 0)
+        return _control(base_step, step_for, point, state._replace(base_state=base_state))
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyrefly: ignore[bad-argument-type]
 
@@ -174,25 +172,25 @@ def _point(updates: PyTree, params: PyTree, value_fn: LossFn | None, extra: dict
 
 
 def _control(
-    base_step: PyTree, step_for: StepFor, point: Point, state: StabilizeState, secants: bool
+    base_step: PyTree, step_for: StepFor, point: Point, state: StabilizeState
 ) -> tuple[PyTree, StabilizeState]:
-    governor = notice_batch(state.governor, point)
-    proposal = propose(base_step, step_for if secants else None, point, governor, state.trail)
+    governor = notice_batch(unpack(state.governor), point)
+    proposal = propose(base_step, step_for, point, governor, state.trail)
     by_secants = proposal.multiple > 0
     allowance = jnp.select([by_secants, proposal.rewinds], [0, jnp.inf], proposal.governor.allowance)
-    search, scrambled, governor = review(proposal.step, allowance, base_step, step_for, point, proposal.governor)
+    search, governor = review(proposal.step, allowance, base_step, step_for, point, proposal.governor)
     scale = search.share * jnp.where(by_secants, proposal.multiple, governor.scale)
     stretch = jnp.where(by_secants, jnp.maximum(governor.scale / scale, 1), 1)
     governor = after_any_step(governor, point, search, stretch)
     stepped = optax.tree.where(
         by_secants,
         after_secant_step(governor, point, search, scale, proposal.base_is_shorter),
-        after_scaled_step(governor, point, search, proposal.onward, scrambled),
+        after_scaled_step(governor, point, search, proposal.onward),
     )
     governor = optax.tree.where(proposal.rewinds, governor._replace(allowance=jnp.zeros_like(scale)), stepped)
     return scaled(search.share, proposal.step), StabilizeState(
         state.base_state,
-        optax.tree.where(search.share > 0, governor, state.governor),
+        jnp.where(search.share > 0, pack(governor), state.governor),
         proposal.trail,
         _record(state.report, point, search, scale),
     )

@@ -152,7 +152,7 @@ DEVELOPMENT: dict[str, Callable[[], Problem]] = {
     "Rosenbrock": lambda: Problem(
         lambda x: (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2, jnp.array([-1.2, 1]), 1e-4
     ),
-    "quartic": lambda: Problem(lambda x: jnp.sum((x - 5) ** 4), jnp.array([1.0, 2.0]), 1e-6),
+    "quartic": lambda: Problem(lambda x: jnp.sum((x - 5) ** 4), jnp.ones(2), 1e-6),
     "logistic": logistic,
     "tanh, full batch": lambda: digit_network(jnp.tanh, problems.squared_error, 0.02, None),
     "tanh, minibatch": lambda: digit_network(jnp.tanh, problems.squared_error, 0.035, 32),

@@ -1,6 +1,6 @@
 """What `stabilize` and its peers pay to reach a target, and their held-out loss, at rates from 1e-4 to 1000.
 
-About 20 minutes of CPU in all: use --workers, or choose --problems.
+About 25 minutes of CPU in all: use --workers, or choose --problems.
 """
 
 import itertools
@@ -8,15 +8,18 @@ import json
 import multiprocessing
 import os
 import statistics
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 from absl import app, flags
-from stabilize_methods import BASES, METHODS, STABILIZED, TUNED_PEERS, UNTUNED_PEERS, trainer
-from stabilize_problems import DEVELOPMENT, UNSEEN
+from stabilize_methods import BASES, METHODS, STABILIZED, TUNED_PEERS, UNTUNED_PEERS, Progress, trainer
+from stabilize_problems import DEVELOPMENT, UNSEEN, Problem
 from timing import first_and_warm, print_table
+
+from cgd_jax import stabilize_report
 
 PROBLEMS = DEVELOPMENT | UNSEEN
 CHOSEN = flags.DEFINE_multi_enum("problems", list(PROBLEMS), list(PROBLEMS), "The problems to run.")
@@ -25,13 +28,21 @@ RECORD = flags.DEFINE_string("record", "results/stabilize_robustness.jsonl", "Me
 
 RATES = [10 ** (half_decades / 2) for half_decades in range(-8, 7)]
 LARGE_RATES = [1.0, 10.0, 100.0, 1000.0]
-SEEDS = 3
+SEEDS = 10
 
 Record = dict[str, Any]
 
 
+def score(problem: Problem, name: str, train: Callable[..., Progress], rate: float) -> Record:
+    """The held-out loss for each seed, and the number of seeds at which the base was left alone."""
+    ends = [train(rate, seed, min(problem.steps, 600), False) for seed in range(SEEDS)]
+    untouched = sum(name not in STABILIZED or int(stabilize_report(end.state).repaired) == 0 for end in ends)
+    loss = jax.jit(problem.loss_fn)
+    return {"losses": [float(loss(end.params, problem.held_out)) for end in ends], "untouched": untouched}
+
+
 def measure(job: tuple[str, str]) -> Record:
-    """One method on one problem: its cost to the target at each rate, and its mean held-out loss."""
+    """One method on one problem: its cost to the target at each rate, and its held-out loss."""
     problem, name = PROBLEMS[job[0]](), job[1]
     train, costs, held_out = trainer(problem, name), {}, {}
     for rate in RATES if name in TUNED_PEERS else LARGE_RATES if name in STABILIZED else [1000.0]:
@@ -41,10 +52,8 @@ def measure(job: tuple[str, str]) -> Record:
             seconds = first_and_warm(lambda rate=rate, steps=steps: train(rate, 0, steps, False), repeats=1)
             costs[rate] = {"steps": steps, "gradients": float(end.gradients), "ms": 1000 * min(seconds)}
     if problem.batch_fn is not None and name in BASES | STABILIZED:
-        score = jax.jit(problem.loss_fn)
-        for rate in RATES[2:] if name in STABILIZED else RATES[2:10]:
-            ends = (train(rate, seed, min(problem.steps, 600), False) for seed in range(SEEDS))
-            held_out[rate] = float(np.mean([score(end.params, problem.held_out) for end in ends]))
+        rates = RATES[1:] if name in STABILIZED else RATES[2:10]
+        held_out = {rate: score(problem, name, train, rate) for rate in rates}
     return {"problem": job[0], "method": name, "costs": costs, "held_out": held_out}
 
 
@@ -72,15 +81,21 @@ def held_out_table(records: dict[str, dict[str, Record]]) -> list[Record]:
     rows = []
     for (problem, methods), base in itertools.product(records.items(), BASES):
         plain, ours = methods[base]["held_out"], methods[f"stabilize({base})"]["held_out"]
-        if plain:
-            tuned = min(plain, key=lambda rate: np.nan_to_num(plain[rate], nan=np.inf))
-            ratios = {float(rate): loss / plain[tuned] for rate, loss in ours.items() if float(rate) >= float(tuned)}
-            worst = max(ratios, key=ratios.__getitem__)
-            rows.append(
-                {"problem": problem, "base": base, "tuned rate": float(tuned), "its loss": plain[tuned]}
-                | {"at tuned": ratios[float(tuned)], "at 1000": ratios[1000.0]}
-                | {"median": statistics.median(ratios.values()), "worst": ratios[worst], "at rate": worst}
-            )
+        if not plain:
+            continue
+        tuned = min(plain, key=lambda rate: np.nan_to_num(np.mean(plain[rate]["losses"]), nan=np.inf))
+        best, index = np.array(plain[tuned]["losses"]), list(ours).index(tuned)
+        losses = {float(rate): np.array(ours[rate]["losses"]) for rate in list(ours)[index:]}
+        ratios = {rate: loss.mean() / best.mean() for rate, loss in losses.items()}
+        worst = max(ratios, key=ratios.__getitem__)
+        error = np.std(losses[worst] - best, ddof=1) / np.sqrt(SEEDS) / best.mean()
+        untouched = [str(scores["untouched"]) for scores in list(ours.values())[index - 1 : index + 2]]
+        rows.append(
+            {"problem": problem, "base": base, "tuned rate": float(tuned), "its loss": best.mean()}
+            | {"at tuned": ratios[float(tuned)], "at 1000": ratios[1000.0]}
+            | {"median": statistics.median(ratios.values()), "worst": f"{ratios[worst]:.2f} ± {error:.2f}"}
+            | {"at rate": worst, "left alone": ", ".join(untouched)}
+        )
     return rows
 
 
