@@ -33,8 +33,7 @@ def review(
 
     def suspicious(governor: Governor) -> jax.Array:
         """Whether the step is too long unless the loss is quadratic: too noisy, or an adaptive base's overshoot."""
-        overshoots = first.whole.descent - first.whole.bend < first.whole.gross / 4
-        swings = overshoots & (governor.response.edge == 0) & ~governor.overreached
+        swings = (first.whole.value > point.value) & (governor.response.edge == 0) & ~governor.overreached
         noise = scrambling(governor.gauges, governor.response, governor.size, governor.first_size)
         return free & jnp.where(governor.noisy, noise, swings)
 
