@@ -1,55 +1,15 @@
-"""What `stabilize` does to runs whose answers are known."""
-
-import dataclasses
-import functools
+"""What `stabilize` does to runs on one batch whose answers are known, and how it is called."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from stabilize_runs import BASES, LARGE_RATES, X, Y, distance, least_squares, train
 
 from cgd_jax import Run, stabilize, stabilize_report, sweep
-from cgd_jax.run import take_step
-
-BASES = {
-    "sgd": optax.sgd,
-    "momentum": functools.partial(optax.sgd, momentum=0.9),
-    "nesterov": functools.partial(optax.sgd, momentum=0.9, nesterov=True),
-    "adam": optax.adam,
-}
-LARGE_RATES = [1.0, 10.0, 100.0, 1000.0]
-
-RNG = np.random.default_rng(0)
-X = RNG.normal(size=(60, 12))
-Y = X @ np.r_[3, -2, 1, np.zeros(9)] + 0.5 * RNG.normal(size=60)
-
-
-def train(make_run, values, steps):
-    """The final parameters and report of `make_run(value)`, for each value, from one compilation."""
-
-    def final(value):
-        run = make_run(value)
-
-        def step(index, carry):
-            after = take_step(dataclasses.replace(run, params=carry[0], opt_state=carry[1], step=index)).run
-            return after.params, after.opt_state
-
-        return jax.lax.fori_loop(0, steps, step, (run.params, run.opt_state))
-
-    return jax.jit(lambda values: jax.lax.map(final, values))(jnp.asarray(values))
-
-
-def least_squares(w, rows=slice(None)):
-    return jnp.mean((jnp.asarray(X)[rows] @ w - jnp.asarray(Y)[rows]) ** 2) / 2
-
-
-def eight_rows(key, step):
-    return jax.random.randint(key, (8,), 0, 60)
-
-
-def distance(points, solution):
-    return np.abs(np.asarray(points) - solution).max(axis=-1)
+from cgd_jax.control.probe import point_at
+from cgd_jax.control.response import measure_response
 
 
 def test_an_overshoot_becomes_the_newton_step_and_is_reported(dtype):
@@ -75,6 +35,15 @@ def test_rosenbrock_is_solved_at_any_large_rate(dtype):
     assert distance(ends, 1).max() < (1e-4 if dtype is np.float32 else 1e-10)
 
 
+def test_adam_is_helped_when_it_overshoots_and_crawls_and_not_when_it_is_only_slow():
+    starts = 2 * np.random.default_rng(0).normal(size=(6, 2))
+    loss = lambda x: jnp.sum((x - 5) ** 4)
+    make_run = lambda case: Run(loss, case[1:], stabilize(optax.adam(case[0]), memory=1))
+    ends, state = train(make_run, [[rate, *start] for rate in (1.0, 0.01) for start in starts], 400)
+    assert (jax.vmap(loss)(ends[:6]) < 1e-6).all()  # plain Adam takes 700 to 5,000 steps
+    assert (stabilize_report(state).repaired[6:] == 0).all()
+
+
 def test_an_exponential_wall_is_survived_from_either_side():
     make_run = lambda case: Run(lambda x: jnp.exp(x) - x, case[0], stabilize(optax.adam(case[1])))
     ends, _ = train(make_run, [(start, rate) for start in (-20.0, 5.0) for rate in (1.1, 1000.0)] + [(30.0, 1e3)], 500)
@@ -87,15 +56,36 @@ def test_a_huge_constant_in_the_loss_does_not_stop_float32():
     assert distance(ends, 1).max() < 1e-4
 
 
-@pytest.mark.parametrize(("momentum", "stable"), [(None, [0.1, 1.0, 1.9]), (0.9, [0.01, 0.3, 1.0, 1.9])])
-def test_a_stable_run_is_untouched_and_an_unstable_one_is_not(momentum, stable):
+@pytest.mark.parametrize(
+    ("base", "stable", "unstable"),  # the limits are 2, 2(1 + β) = 3.8 and 2(1 + β)/(1 + 2β) = 1.357
+    [("sgd", [0.1, 1.0, 1.9], 2.05), ("momentum", [0.01, 0.3, 1.9, 2.5, 3.7], 3.9), ("nesterov", [0.1, 1.3], 1.4)],
+)
+def test_a_stable_run_is_untouched_and_an_unstable_one_is_not(base, stable, unstable):
     loss = lambda x: jnp.sum(jnp.array([1.0, 0.3, 0.01]) * x**2) / 2
-    make_run = lambda wrap: lambda rate: Run(loss, jnp.ones(3), wrap(optax.sgd(rate, momentum)))
-    rates = [*stable, 3.9 if momentum else 2.05]
+    make_run = lambda wrap: lambda rate: Run(loss, jnp.ones(3), wrap(BASES[base](rate)))
+    rates = [*stable, unstable]
     (ours, state), (plain, _) = train(make_run(stabilize), rates, 200), train(make_run(lambda tx: tx), rates, 200)
     np.testing.assert_allclose(ours[:-1], plain[:-1], rtol=1e-3, atol=1e-7)
     assert (stabilize_report(state).repaired > 0).tolist() == [False] * len(stable) + [True]
     assert loss(ours[-1]) < 1e-6 < 1 < loss(plain[-1])
+
+
+@pytest.mark.parametrize(
+    ("base", "momentum", "edge", "reads_params"),
+    [
+        (optax.sgd(0.5), 0, 4, False),
+        (optax.sgd(0.5, momentum=0.8), 0.8, 7.2, False),
+        (optax.adam(0.5), 0.9 / 1.9 * (1.999 / 0.999) ** 0.5, 0, False),
+        (optax.chain(optax.add_decayed_weights(1e-6), optax.sgd(0.5)), 0, 4, True),
+    ],
+    ids=["sgd", "momentum", "adam", "decay"],
+)
+def test_the_bases_momentum_and_edge_are_measured(base, momentum, edge, reads_params, dtype):
+    x, grad = jnp.zeros(2), jnp.array([3.0, -1.0])
+    step, state = base.update(grad, base.init(x), x)
+    step_for = lambda grad, x: base.update(grad, state, x)[0]
+    response = measure_response(step_for, step, point_at(jnp.sum, x, x.sum(), grad))
+    np.testing.assert_allclose(response, [momentum, edge, reads_params], rtol=1e-4)
 
 
 def test_a_cycle_at_the_exact_edge_is_broken():
@@ -120,26 +110,6 @@ def test_weight_decay_outside_the_loss_still_gives_the_ridge_solution():
     base = lambda rate: optax.chain(optax.add_decayed_weights(0.3), optax.sgd(rate))
     ends, _ = train(lambda rate: Run(least_squares, jnp.zeros(12), stabilize(base(rate))), LARGE_RATES, 1000)
     assert distance(ends, np.linalg.solve(X.T @ X / 60 + 0.3 * np.eye(12), X.T @ Y / 60)).max() < 1e-4
-
-
-def test_under_noise_a_decaying_rate_ends_as_near_as_the_base_does():
-    def errors(wrap, rates):
-        def make_run(case):
-            tx = wrap(BASES["momentum"](lambda step: case[0] * (1 + jnp.cos(jnp.pi * step / 2000)) / 2))
-            return Run(least_squares, jnp.zeros(12), tx, batch_fn=eight_rows, key=jax.random.key(case[1].astype(int)))
-
-        ends, _ = train(make_run, [(rate, seed) for rate in rates for seed in range(8)], 2000)
-        return distance(ends, np.linalg.lstsq(X, Y)[0]).reshape(-1, 8).mean(axis=1)
-
-    assert errors(lambda tx: stabilize(tx, memory=0), [0.02, 1000.0]).max() < 1.3 * errors(lambda tx: tx, [0.02])[0]
-
-
-def test_a_quiet_minibatch_run_is_untouched_and_a_huge_rate_gets_as_low_a_noise_floor():
-    make_run = lambda rate: Run(least_squares, jnp.zeros(12), stabilize(optax.adam(rate)), batch_fn=eight_rows)
-    ends, state = train(make_run, [0.01, 1000.0], 3000)
-    quiet, huge = distance(ends, np.linalg.lstsq(X, Y)[0])
-    assert stabilize_report(state).repaired[0] == 0
-    assert huge < 2 * quiet < 0.2
 
 
 def test_control_returns_to_the_base_when_its_rate_has_decayed():

@@ -34,7 +34,7 @@ for axis_type in (AxisType.Auto, AxisType.Explicit):
     for _ in range(60):
         x, state = jax.block_until_ready(compiled(x, state))  # queued steps can starve CPU collectives of threads
     np.testing.assert_allclose(x, 1, atol=1e-4)
-    large = [leaf for leaf in jax.tree.leaves(state) if leaf.size >= x.size]
+    large = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim >= x.ndim]
     assert large and all(leaf.addressable_shards[0].data.size == leaf.size // 2 for leaf in large)
 """
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from cgd_jax.control.gauges import Gauges, blend
 from cgd_jax.control.response import Response
 
-# The first four were fitted to the held-out loss of small networks, none of them in the benchmark's unseen set.
+# The first four, and the weights in `after_batch`, were fitted to the held-out loss of small networks.
 _REACH = 3.0  # in units of the radius
 _DECAY = 0.6  # above a half, the squares of the steps have a finite sum, so a constant rate converges
 _HEAD_START = 16  # steps' worth of noise counted beforehand, so that the first few cannot use up the reach

@@ -1,6 +1,6 @@
 """The step that `stabilize` tries next: the base's own, a multiple of it, or one corrected by secants."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -97,8 +97,7 @@ def _on_minibatches(proposal: Proposal, point: Point) -> Proposal:
 
 
 def _corrected(proposal: Proposal, step_for: StepFor, point: Point) -> Proposal:
-    trail, ring = proposal.trail, proposal.trail.ring
-    assert ring is not None
+    trail: Any = proposal.trail  # its ring is not None
 
     def respond(vector: PyTree) -> PyTree:
         """The part of the base's step that changes sign with the gradient: its scaling, without stale momentum."""
@@ -109,8 +108,9 @@ def _corrected(proposal: Proposal, step_for: StepFor, point: Point) -> Proposal:
         return pair._replace(weight=jnp.where(trail.unbroken, pair.weight, 0))
 
     pair = if_unbroken(secant_pair(trail.anchor, trail.last, point.params, point.grad))
+    earlier = trail.ring._replace(pairs=if_unbroken(trail.ring.pairs))
     guess = jnp.where(trail.unbroken, proposal.governor.scale, 0)
-    step, multiple, ring = secant_step(pair, ring._replace(pairs=if_unbroken(ring.pairs)), point.grad, respond, guess)
+    step, multiple, ring = secant_step(pair, earlier, point.grad, respond, guess)
     return proposal._replace(
         step=optax.tree.where(multiple > 0, step, proposal.step),
         multiple=multiple,

@@ -12,6 +12,7 @@ from cgd_jax.control.probe import EDGE, Point, Search, acceptable, backtrack, fi
 from cgd_jax.control.response import StepFor, measure_response
 from cgd_jax.run import PyTree
 
+# Shares of the bend at half a step that the parabola through the whole step misses.
 _QUADRATIC = 1e-3
 _FAR_FROM_QUADRATIC = 0.03
 

@@ -58,7 +58,7 @@ class StabilizeState(NamedTuple):
     """The base's state and the controller's. Read it with `stabilize_report`."""
 
     base_state: optax.OptState
-    governor: jax.Array
+    governor: jax.Array  # packed
     trail: Trail
     report: StabilizeReport
 
@@ -70,10 +70,11 @@ def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> op
 
         R(s) = f(θ + s) − f(θ) − g·s.
 
-    While R is small beside the slope, s is returned untouched. After one step fails, the update is c·s,
-    with c ≤ 1 steered by feedback; if the batch repeats, it is a quasi-Newton step built on the base.
-    Either vanishes where the base's step does, so the minimiser does not move. A batch whose loss or
-    gradient is not finite is skipped. `stabilize_report` tells what was done.
+    While R is small beside the slope, s is returned untouched. Once the base has failed, the update on
+    minibatches is c·s, with c ≤ 1 set by the curvature and the noise, and a failure in the first 30 steps
+    first takes the parameters back to their start. If the batch repeats, the update is a quasi-Newton step
+    built on the base. Either vanishes where the base comes to rest, so the minimiser does not move. A batch
+    whose loss or gradient is not finite is skipped. `stabilize_report` tells what was done.
 
     `update(grads, state, params, value_fn=...)` needs the loss on this batch as a function of the
     parameters, with the batch and any dropout key held fixed, or passed as keywords that it names. Pass
@@ -83,7 +84,7 @@ def stabilize(optimizer: optax.GradientTransformation, *, memory: int = 4) -> op
     Args:
         optimizer: Any optax transformation that ends in a learning rate.
         memory: The number of past steps that give curvature when the batch repeats. Each keeps two copies
-            of the parameters. With 0 only c is used and one copy is kept, which loses nothing on minibatches.
+            of the parameters. With 0 only c is used and two copies are kept, which loses nothing on minibatches.
 
     Example:
         >>> import jax, jax.numpy as jnp, optax, cgd_jax
