@@ -40,7 +40,7 @@ class Proposal(NamedTuple):
 def empty_trail(params: PyTree, memory: int, dtype: jnp.dtype) -> Trail:
     """Room for `memory` pairs."""
     ring = empty_ring(params, memory - 1, dtype) if memory else None
-    return Trail(*optax.tree.zeros_like((params, params)), ring, jnp.zeros((), bool))
+    return Trail(optax.tree.zeros_like(params), optax.tree.zeros_like(params), ring, jnp.zeros((), bool))
 
 
 def propose(base_step: PyTree, step_for: StepFor, point: Point, governor: Governor, trail: Trail) -> Proposal:

@@ -32,7 +32,7 @@ class Ring(NamedTuple):
 
 def empty_ring(params: PyTree, size: int, dtype: jnp.dtype) -> Ring:
     """Room for `size` pairs, with each leaf sharded like its parameter."""
-    pair = Pair(*optax.tree.zeros_like((params, params)), jnp.zeros((), dtype))
+    pair = Pair(optax.tree.zeros_like(params), optax.tree.zeros_like(params), jnp.zeros((), dtype))
     stacked = jax.tree.map(lambda zeros: jnp.broadcast_to(zeros, (size, *zeros.shape)), pair)
     return Ring(stacked, jnp.zeros((), jnp.int32))
 
