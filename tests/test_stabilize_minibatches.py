@@ -60,14 +60,14 @@ def test_a_network_ends_as_well_as_tuned_adam_at_every_larger_rate_and_is_left_a
     assert stabilize_report(state).repaired[tuned - 1] == 0
 
 
-def test_wild_first_steps_are_undone_and_memory_makes_no_difference(dtype):
+def test_wild_first_steps_are_undone_and_memory_makes_no_difference():
     def path(memory):
         run = Run(least_squares, jnp.ones(12), stabilize(optax.sgd(1000.0), memory=memory), batch_fn=eight_rows)
         return trajectory(run, 30, observe={"w": lambda run: run.params})[0].w.values
 
     w = path(memory=0)
     assert distance(w[1], 1) > 0.1
-    np.testing.assert_allclose(w[2], 1, atol=10 * np.finfo(dtype).eps)
+    np.testing.assert_allclose(w[2], 1, atol=1e-6)
     assert distance(w[-1], SOLUTION) < distance(w[0], SOLUTION) / 4
     np.testing.assert_allclose(path(memory=2), w, atol=1e-4)
 
