@@ -46,6 +46,11 @@ class Governor(NamedTuple):
     noise: Noise
 
     @property
+    def starting(self) -> jax.Array:
+        """Whether no step has been taken yet."""
+        return self.gauges.steps == 0
+
+    @property
     def engaged(self) -> jax.Array:
         """Whether the base has failed."""
         return self.engaged_for > 0
@@ -79,7 +84,7 @@ def unpack(vector: jax.Array) -> Governor:
 
 def notice_batch(governor: Governor, point: Point) -> Governor:
     """The batch has changed if the loss is not the one measured here at the last step."""
-    repeats = (jnp.abs(point.value - governor.expected) <= governor.tolerance) | (governor.gauges.steps == 0)
+    repeats = (jnp.abs(point.value - governor.expected) <= governor.tolerance) | governor.starting
     return governor._replace(noisy_for=jnp.where(repeats, jnp.maximum(governor.noisy_for - 1, 0), SPELL))
 
 

@@ -1,6 +1,6 @@
 """The step that `stabilize` tries next: the base's own, a multiple of it, or one corrected by secants."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -46,7 +46,6 @@ def empty_trail(params: PyTree, memory: int, dtype: jnp.dtype) -> Trail:
 def propose(base_step: PyTree, step_for: StepFor, point: Point, governor: Governor, trail: Trail) -> Proposal:
     """Choose the step. While the base runs free it is the base's, and nothing is computed."""
     finite, zero, no = jnp.isfinite(point.rounding), jnp.zeros_like(governor.scale), jnp.array(False)
-    starting = governor.gauges.steps == 0  # the first step counts as on one batch, which notes the start
     # A pull on the parameters, such as weight decay, is not in the loss, so Newton steps would undo it.
     learning = governor.engaged & ~governor.noisy & (governor.jammed_for == 0) & ~governor.response.reads_params
 
@@ -65,9 +64,10 @@ def propose(base_step: PyTree, step_for: StepFor, point: Point, governor: Govern
         proposal = only_if(~governor.noisy, on_one_batch, proposal)
         return only_if(governor.noisy, lambda plain: _on_minibatches(plain, point), proposal)
 
-    trail = trail._replace(unbroken=(trail.unbroken & (learning | ~finite)) | starting)
+    trail = trail._replace(unbroken=(trail.unbroken & (learning | ~finite)) | governor.starting)
     plain = Proposal(base_step, trail, governor, zero, zero, no, no)
-    return only_if(finite & (governor.engaged | starting), change, plain)
+    # The first step counts as on one batch, which notes the start.
+    return only_if(finite & (governor.engaged | governor.starting), change, plain)
 
 
 def _on_minibatches(proposal: Proposal, point: Point) -> Proposal:
@@ -97,7 +97,8 @@ def _on_minibatches(proposal: Proposal, point: Point) -> Proposal:
 
 
 def _corrected(proposal: Proposal, step_for: StepFor, point: Point) -> Proposal:
-    trail: Any = proposal.trail  # its ring is not None
+    trail = proposal.trail
+    assert trail.ring is not None
 
     def respond(vector: PyTree) -> PyTree:
         """The part of the base's step that changes sign with the gradient: its scaling, without stale momentum."""

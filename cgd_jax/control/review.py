@@ -28,7 +28,7 @@ def review(
     step: PyTree, allowance: jax.Array, base_step: PyTree, step_for: StepFor, point: Point, governor: Governor
 ) -> Review:
     """Try `step`. Now and then, and if it fails, measure the base and the loss as well."""
-    free, finite, starting = ~governor.engaged, jnp.isfinite(point.rounding), governor.gauges.steps == 0
+    free, finite, starting = ~governor.engaged, jnp.isfinite(point.rounding), governor.starting
     first = first_trial(point, step)
     passed = acceptable(first.whole, allowance)
 
