@@ -22,6 +22,7 @@ from .curvature.spectrum import operator_eigenpairs as operator_eigenpairs
 from .curvature.spectrum import sharpness as sharpness
 from .curvature.thresholds import stability_threshold as stability_threshold
 from .gains import MatrixGain as MatrixGain
+from .inconclusive import InconclusiveWarning as InconclusiveWarning
 from .run import Run as Run
 from .stability.central_flow import central_flow as central_flow
 from .stability.critical_rate import CriticalRate as CriticalRate

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.flatten_util import ravel_pytree
 
-from cgd_jax.run import PyTree, widen
+from cgd_jax.precision import widen
+from cgd_jax.run import PyTree
+from cgd_jax.trees import flatten, unflatten
 
 Gain = Any  # a number, a schedule, a pytree like the parameters, or a MatrixGain
 
@@ -34,17 +34,6 @@ class MatrixGain:
 def is_function(value: Any, params: PyTree) -> bool:
     """Is this a schedule or a mask function? A tree shaped like an equinox model is callable, too."""
     return callable(value) and type(value) is not type(params)
-
-
-def check_finite(name: str, tree: PyTree) -> None:
-    """Refuse anything but finite real numbers. Traced values and schedules cannot be seen yet."""
-    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: node is None and node is tree):
-        if isinstance(leaf, jax.core.Tracer) or callable(leaf):
-            continue
-        if np.asarray(leaf).dtype.kind in "OSUc":
-            raise TypeError(f"{name} must be made of real numbers, got {leaf!r}.")
-        if not np.isfinite(leaf).all():
-            raise ValueError(f"{name} must be finite, got {leaf}.")
 
 
 def per_leaf(name: str, value: PyTree, params: PyTree) -> PyTree:
@@ -76,7 +65,7 @@ def per_leaf(name: str, value: PyTree, params: PyTree) -> PyTree:
 
 def offset_from(setpoint: PyTree, params: PyTree) -> PyTree:
     """`params - setpoint`, in at least float32. A setpoint of None is the origin."""
-    wide = jax.tree.map(widen, params)
+    wide = widen(params)
     if setpoint is None:
         return wide
     return jax.tree.map(lambda x, s: x - jnp.asarray(s, x.dtype), wide, per_leaf("setpoint", setpoint, params))
@@ -88,11 +77,11 @@ def apply_gain(name: str, gain: Gain, vector: PyTree, *, squared: bool = False) 
         scaled = jax.tree.map(lambda k, v: jnp.asarray(k, v.dtype) * v, per_leaf(name, gain, vector), vector)
         # (k v) v, because k (v v) turns a zero gain into NaN once the square overflows.
         return jax.tree.map(jnp.multiply, scaled, vector) if squared else scaled
-    flat, unravel = ravel_pytree(vector)
+    flat = flatten(vector)
     matrix = jnp.asarray(gain.matrix, flat.dtype)
     if matrix.shape != (flat.size, flat.size):
         raise ValueError(
             f"{name} is a MatrixGain of shape {matrix.shape}, "
             f"but {flat.size} parameters need shape {(flat.size, flat.size)}."
         )
-    return unravel(jnp.matmul(matrix, flat * flat if squared else flat, precision="highest"))
+    return unflatten(jnp.matmul(matrix, flat * flat if squared else flat, precision="highest"), vector)

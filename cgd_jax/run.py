@@ -121,11 +121,6 @@ def real_params(params: PyTree) -> PyTree:
     return jax.tree_util.tree_map_with_path(as_array, params)
 
 
-def widen(x: jax.Array) -> jax.Array:
-    """`x` in float32 at least, since sums in half precision are too coarse to compare."""
-    return jnp.asarray(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
-
-
 def scalar_loss(loss_fn: Callable[[PyTree], Any]) -> Callable[[PyTree], jax.Array]:
     """`loss_fn`, with an error that says what it returned if that is not a real scalar."""
 

@@ -16,7 +16,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.run import LossFn, PyTree, widen
+from cgd_jax.precision import widen
+from cgd_jax.run import LossFn, PyTree
 from cgd_jax.trees import total
 
 WINDOW = 20  # steps: twice the memory of the usual momentum of 0.9, so a path holds all that one gradient causes

@@ -4,7 +4,6 @@ A cache keyed on the user's function would miss for every new lambda, and would 
 once a global that the function reads had changed. A cache keyed on the trace does neither.
 """
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -90,14 +89,6 @@ def _without_values(jaxpr: Any) -> Any:
     That is more than a leak: while it lives, JAX reads the same NumPy array in its old precision.
     """
     return jaxpr.with_consts([None] * len(jaxpr.consts)) if hasattr(jaxpr, "with_consts") else jaxpr
-
-
-def exact_products() -> contextlib.AbstractContextManager[Any]:
-    """Keep float32 products in float32, unless the user chose a precision.
-
-    The TF32 default of recent GPUs leaves noise in a gradient that would read as a stall or a cycle.
-    """
-    return jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest")  # pyrefly: ignore
 
 
 def host_array(array: Any) -> np.ndarray:

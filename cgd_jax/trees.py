@@ -1,6 +1,6 @@
-"""Inner products, norms and pseudo-random directions for pytrees. For sums, scaling and selection, use `optax.tree`.
+"""Inner products, norms, flattening and pseudo-random directions for pytrees. For all else, use `optax.tree`.
 
-Everything here goes leaf by leaf, through element-wise operations and `jnp.sum`. So no shard is gathered,
+Every sum here goes leaf by leaf, through element-wise operations and `jnp.sum`. So no shard is gathered,
 half precision is widened, and float32 is summed pairwise. `optax.tree.vdot` and `optax.tree.norm` do not
 serve: they flatten each leaf, and sum in its own precision.
 """
@@ -8,11 +8,13 @@ serve: they flatten each leaf, and sum in its own precision.
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 
 
@@ -43,10 +45,31 @@ def all_finite(tree: PyTree) -> jax.Array:
     return functools.reduce(jnp.logical_and, (jnp.isfinite(x).all() for x in jax.tree.leaves(tree)), jnp.array(True))
 
 
-def working_dtype(tree: PyTree) -> jnp.dtype:
-    """The dtype of these sums: the widest of float32 and the leaves' own."""
-    wide = any(jnp.result_type(leaf) == jnp.float64 for leaf in jax.tree.leaves(tree))
-    return jnp.dtype(jnp.float64 if wide else jnp.float32)
+def flatten(tree: PyTree, batch_axes: int = 0, **options: Any) -> Any:
+    """All entries along one last axis, in the order of `ravel_pytree`, and whole on every device.
+
+    NumPy leaves give a NumPy array, and compile nothing. `options` are those of `concatenate`.
+    """
+    leaves = jax.tree.leaves(tree)
+    on_host = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
+    whole = leaves if on_host else [_resharded(leaf, leaf, whole=True) for leaf in map(jnp.asarray, leaves)]
+    rows = [leaf.reshape(*leaf.shape[:batch_axes], math.prod(leaf.shape[batch_axes:])) for leaf in whole]
+    return (np if on_host else jnp).concatenate(rows, -1, **options)
+
+
+def flatten_on_host(tree: PyTree) -> np.ndarray:
+    """`flatten` in NumPy."""
+    return flatten(jax.tree.map(np.asarray, tree))
+
+
+def unflatten(flat: Any, like: PyTree) -> PyTree:
+    """The inverse of `flatten`, in the shapes, dtypes and shardings of `like`."""
+    leaves, structure = jax.tree.flatten(like)
+    on_host = isinstance(flat, np.ndarray)
+    ends = np.cumsum([math.prod(leaf.shape[flat.ndim - 1 :]) for leaf in leaves[:-1]], dtype=int).tolist()
+    parts = (np if on_host else jnp).split(flat, ends, -1)
+    shaped: list[Any] = [part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in zip(parts, leaves, strict=True)]
+    return structure.unflatten(shaped if on_host else map(_resharded, shaped, leaves))
 
 
 def random_like(tree: PyTree, seed: jax.Array | int = 0) -> PyTree:
@@ -67,6 +90,14 @@ def sharded_like(values: jax.Array, leaf: jax.Array) -> jax.Array:
     """`values`, sharded as `leaf` is. On an automatic mesh an array that depends on no input is replicated."""
     template = jnp.broadcast_to(leaf, values.shape).astype(values.dtype)
     return jnp.where(True, values + jnp.zeros_like(template), template)  # the sum is for an explicit mesh
+
+
+def _resharded(array: jax.Array, leaf: jax.Array, *, whole: bool = False) -> jax.Array:
+    """On an explicit mesh JAX moves nothing unasked."""
+    sharding = jax.typeof(leaf).sharding
+    if not sharding.mesh.explicit_axes:
+        return array
+    return jax.reshard(array, sharding.update(spec=jax.P()) if whole else sharding)
 
 
 def _random_leaf(leaf: jax.Array, origin: jax.Array) -> jax.Array:

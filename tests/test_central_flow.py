@@ -100,7 +100,7 @@ def test_the_complementarity_solver_finds_planted_solutions(dtype):
     [
         ({"learning_rate": 0.0}, "must be positive"),
         ({"learning_rate": optax.constant_schedule(0.1)}, "must be one number"),
-        ({"steps": -1}, "steps must be a whole number"),
+        ({"steps": -1}, "steps must be at least 0"),
         ({"params": 1}, "real floating-point"),
         ({"observe": {"loss": lambda run: run.params}}, "Rename it"),
         ({"observe": {"x": cgd_jax.Period()}}, "plain function"),

@@ -168,7 +168,7 @@ def test_a_result_survives_a_file(tmp_path):
         ({"mu": [[1.0]]}, "mu must be a number or a 1-D array"),
         ({"eta": []}, "not empty"),
         ({"eta": "fast"}, "eta must hold real numbers"),
-        ({"steps": -1}, "steps must be a whole number"),
+        ({"steps": -1}, "steps must be at least 0"),
         ({"scales": (1.0,)}, "scales must be two numbers"),
         ({"dtype": np.float16}, "float32 or float64"),
         ({"alpha": 1e-50, "dtype": np.float32}, "size of alpha"),

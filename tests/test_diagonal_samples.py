@@ -166,7 +166,7 @@ def test_a_step_at_any_depth_on_a_minibatch_is_the_one_derived_by_hand(depth, dt
 
 def test_bad_depths_and_batch_sizes_are_refused_by_name():
     for name in ("depth", "batch_size"):
-        with pytest.raises(ValueError, match=f"{name} must be a whole number from 1"):
+        with pytest.raises(ValueError, match=f"{name} must be (at least 1|a whole number)"):
             diagonal.make_run([1.0], 1.0, eta=0.1, alpha=0.1, **{name: 0})
     with pytest.raises(ValueError, match="sharpness at depth 2, not 3"):
         diagonal.sharpness([1.0], 1.0, diagonal.make_run([1.0], 1.0, eta=0.1, alpha=0.1, depth=3).params)

@@ -8,7 +8,8 @@ import cgd_jax
 
 PACKAGE = Path(cgd_jax.__file__).parent
 LAYERS = [
-    {"run", "memory", "updating", "trees", "gains", "tracing", "step_readings", "curvature"},
+    {"checks", "inconclusive", "precision", "memory", "updating", "run", "loops", "trees", "tracing"},
+    {"gains", "step_readings", "curvature"},
     {"control", "stability", "sweeps", "problems"},
     {"diagonal"},
     {"plots"},

@@ -231,7 +231,7 @@ def test_progress_is_shown_on_request_and_not_for_short_work(capsys):
         ({"grid": {"loss": [0.1]}}, "'loss' has the name of an output"),
         ({"grid": {"rate": [0.1]}}, "rate"),
         ({"grid": {"a": range(10**5), "b": range(10**5)}}, "too large"),
-        ({"steps": -1}, "steps must be a whole number"),
+        ({"steps": -1}, "steps must be at least 0"),
         ({"steps": 2.5}, "steps must be a whole number"),
         ({"steps": 2 * 10**9, "grid": {"eta": np.ones(999)}, "observe": {"x": History(lambda r: r.params)}}, "memory"),
         ({"grid": {"eta": 1 + np.arange(3) * 1e-9}}, "same number in float32.*enable_x64"),

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cgd_jax.precision import working_dtype
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params, scalar_loss
-from cgd_jax.trees import working_dtype
 
 CALL = "tx.update(grads, state, params, value_fn=lambda params: loss(params, batch))"
 

@@ -8,8 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax.gains import Gain, apply_gain, check_finite, is_function, offset_from, per_leaf
-from cgd_jax.run import PyTree, real_params, widen
+from cgd_jax.checks import check_finite
+from cgd_jax.gains import Gain, apply_gain, is_function, offset_from, per_leaf
+from cgd_jax.precision import widen
+from cgd_jax.run import PyTree, real_params
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

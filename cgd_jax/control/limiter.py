@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax.control.batch import Point, scaled
+from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 from cgd_jax.step_readings import WINDOW, extend_path, typical_travel
-from cgd_jax.trees import working_dtype
 
 TARGET = 1.7  # times the typical travel: the middle of the range at which tuned runs peak
 TOLERANCE = 1.3  # times the target passes untouched, since near its best rate a run gains nothing from help

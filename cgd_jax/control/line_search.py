@@ -10,9 +10,11 @@ import optax
 from cgd_jax.control.batch import Point, scaled
 from cgd_jax.control.limiter import LimiterState
 from cgd_jax.control.secants import Pairs, close_pair, init_pairs, open_pair, secant_step
+from cgd_jax.loops import run_if
+from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 from cgd_jax.step_readings import WINDOW, Trial, try_step, weighted_size
-from cgd_jax.trees import dot, largest, working_dtype
+from cgd_jax.trees import dot, largest
 
 EDGE = 0.98  # a step ratio just short of 1, at which a run would cycle for ever
 CRAWL = 0.005  # the step ratio of a hundredth of Newton's step
@@ -61,12 +63,8 @@ def try_if_due(
     same = (expected[0] <= point.value) & (point.value <= expected[1])
     state = limited.state._replace(expected=jnp.where(finite, jnp.array([1, 0], expected.dtype), expected))
     untried = limited._replace(state=state, curvature=jnp.full_like(limited.curvature, jnp.nan))
-    # A loop of one turn or none works in place, where lax.cond would copy the pairs.
-    return jax.lax.while_loop(
-        lambda turn: turn[0],
-        lambda turn: (False, _search(turn[1], same, point, step, step_for, last)),
-        (finite & (same | (last.steps % WINDOW == 0)), untried),
-    )[1]
+    due = finite & (same | (last.steps % WINDOW == 0))
+    return run_if(due, lambda untried: _search(untried, same, point, step, step_for, last), untried)
 
 
 def _search(

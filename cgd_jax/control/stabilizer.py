@@ -7,12 +7,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax.checks import as_count
 from cgd_jax.control.batch import Point, like, read_point, scaled
 from cgd_jax.control.limiter import Gauges, LimiterState, init_limiter, limit
 from cgd_jax.control.line_search import Decision, SearchState, StepFor, init_search, try_if_due
 from cgd_jax.control.report import Reason, StabilizeReport, Tally, init_tally, record
+from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree, real_params
-from cgd_jax.trees import working_dtype
 from cgd_jax.updating import call_update
 
 MEMORY = 4  # pairs for a small model, which is where L-BFGS begins to gain little from more
@@ -61,8 +62,7 @@ def stabilize(
     """
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax transformation such as optax.adam(1.0), got {optimizer!r}.")
-    if not (memory is None or (isinstance(memory, int) and memory >= 0)):
-        raise ValueError(f"memory must be None or a Python int of at least 0, got {memory!r}.")
+    memory = None if memory is None else as_count("memory", memory, least=0)
 
     def init(params: PyTree) -> StabilizeState:
         if not jax.tree.leaves(params):  # optax.tree.map_params asks so what is shaped like them. The pairs are not.

@@ -11,6 +11,7 @@ from cgd_jax.curvature import lanczos, stacks
 from cgd_jax.curvature.davidson import Ritz, refine
 from cgd_jax.curvature.lanczos import Goal, Polynomials
 from cgd_jax.curvature.products import Operator
+from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 
 
@@ -50,7 +51,7 @@ def top_pairs(
     def again(last: _Attempt) -> jax.Array:
         return (last.ritz.products == 0) | (last.missed & (last.ritz.products + block < goal.max_products))
 
-    blank, no = jnp.zeros(block, trees.working_dtype(start)), jnp.array(False)
+    blank, no = jnp.zeros(block, working_dtype(start)), jnp.array(False)
     first = _Attempt(Ritz(blank, start, blank, blank[0], no, jnp.int32(0)), optax.tree.zeros_like(like), no)
     return jax.lax.while_loop(again, attempt, first).ritz
 

@@ -5,8 +5,9 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from cgd_jax.curvature.checks import check_count
-from cgd_jax.run import LossFn, PyTree, scalar_loss, widen
+from cgd_jax.checks import as_count
+from cgd_jax.precision import widen
+from cgd_jax.run import LossFn, PyTree, scalar_loss
 
 
 def dataset_loss(batch_loss: LossFn, data: PyTree, batch_size: int) -> Callable[[PyTree], jax.Array]:
@@ -27,7 +28,7 @@ def dataset_loss(batch_loss: LossFn, data: PyTree, batch_size: int) -> Callable[
         >>> print(f"{cgd_jax.sharpness(loss, 1.0):.4f}")
         6.0000
     """
-    check_count("batch_size", batch_size)
+    batch_size = as_count("batch_size", batch_size)
     data = jax.tree.map(jnp.asarray, data)
     lengths = {leaf.shape[:1] for leaf in jax.tree.leaves(data)}
     if len(lengths) != 1 or lengths & {(), (0,)}:

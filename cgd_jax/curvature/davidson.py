@@ -11,11 +11,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax import trees
 from cgd_jax.curvature import stacks
 from cgd_jax.curvature.basis import Basis, extend, rayleigh_ritz, residual_vectors, restart
 from cgd_jax.curvature.lanczos import Goal
 from cgd_jax.curvature.products import Operator
+from cgd_jax.loops import run_if
+from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 
 _PATIENCE = 30  # products without progress that are never taken for a stall
@@ -98,7 +99,7 @@ def refine(
 def _first_search(start: PyTree, extra: PyTree, capacity: int) -> _Search:
     start = jax.tree.map(lambda rows: jnp.where(jnp.isfinite(rows), rows, 0), start)
     block, first, none = stacks.count(start), stacks.take(start, 0), jnp.int32(0)
-    zeros = functools.partial(jnp.zeros, dtype=trees.working_dtype(start))
+    zeros = functools.partial(jnp.zeros, dtype=working_dtype(start))
     rows, square, row = stacks.zeros(first, capacity), zeros((capacity, capacity)), zeros(capacity)
     basis = Basis(stacks.put(stacks.put(rows, block, extra), 0, start), rows, square, none)
     estimate = _Estimate(row, square, row, none, zeros(block), zeros(()), jnp.array(False), jnp.array(False))
@@ -109,9 +110,8 @@ def _make_room(search: _Search, keep: int) -> _Search:
     """Restart the basis if it is full."""
     last = search.estimate
     capacity = len(last.values)
-    # A loop of at most one turn updates the basis in place, where a `cond` may copy it.
     shrink = functools.partial(restart, values=last.values, weights=last.weights, earlier=last.earlier, keep=keep)
-    basis = jax.lax.while_loop(lambda basis: basis.size == capacity, shrink, search.basis)
+    basis = run_if(search.basis.size == capacity, shrink, search.basis)
     weights = jnp.where(search.basis.size == capacity, jnp.eye(capacity, dtype=last.weights.dtype), last.weights)
     return search._replace(basis=basis, estimate=last._replace(weights=weights))
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax import trees
-from cgd_jax.curvature.packing import flatten, unflatten
 from cgd_jax.curvature.products import Operator, hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss, equations, solver_modes, trace_loss, widened
+from cgd_jax.curvature.traced_loss import TracedLoss, equations, trace_loss
 from cgd_jax.memory import memory_limit
+from cgd_jax.precision import full_precision, widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, real_params
+from cgd_jax.trees import flatten, unflatten
 
 # Every row of the Hessian in flight has its own copy of the loss's intermediate arrays.
 _BYTES_IN_FLIGHT = 2**26
@@ -38,12 +38,12 @@ def hessian(loss_fn: LossFn, params: PyTree) -> jax.Array:
     """
     params = real_params(params)
     check_dense_fits(params)
-    return _hessian(trace_loss(loss_fn, params), widened(params))
+    return _hessian(trace_loss(loss_fn, params), widen(params))
 
 
 def dense_matrix(operator: Operator, like: PyTree, source: TracedLoss) -> jax.Array:
     """The operator's images of the unit vectors, one a row. `source` shows how much memory each takes."""
-    size, dtype = optax.tree.size(like), trees.working_dtype(like)
+    size, dtype = optax.tree.size(like), working_dtype(like)
     rows_at_once = max(1, _BYTES_IN_FLIGHT // (dtype.itemsize * _intermediate_size(source.program.jaxpr)))
 
     def row(index: jax.Array) -> jax.Array:
@@ -63,14 +63,14 @@ def descending_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 @jax.jit
 def _hessian(loss: TracedLoss, params: PyTree) -> jax.Array:
-    with solver_modes():
+    with full_precision():
         return dense_matrix(hessian_product(loss, params), params, loss).T
 
 
 def check_dense_fits(params: PyTree) -> None:
     """Refuse a matrix that leaves no room for the copies that any use of it makes."""
     size = optax.tree.size(params)
-    needed, memory = size**2 * trees.working_dtype(params).itemsize, _device_memory()
+    needed, memory = size**2 * working_dtype(params).itemsize, _device_memory()
     if needed > memory / 4:
         raise MemoryError(
             f"A dense Hessian of {size:,} parameters takes {needed / 2**30:,.1f} GiB, and the limit is a quarter of "

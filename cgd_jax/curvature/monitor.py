@@ -10,15 +10,17 @@ import numpy as np
 import optax
 
 from cgd_jax import trees
+from cgd_jax.checks import as_count
 from cgd_jax.curvature import lanczos, stacks
 from cgd_jax.curvature.certificate import top_pairs
-from cgd_jax.curvature.checks import check_count, check_request
 from cgd_jax.curvature.lanczos import Goal
 from cgd_jax.curvature.packing import on_packed, pack, unpack
 from cgd_jax.curvature.products import hessian_product
 from cgd_jax.curvature.solving import Plan, Problem, solve
-from cgd_jax.curvature.spectrum import prefers_dense
-from cgd_jax.curvature.traced_loss import TracedLoss, solver_modes, trace_loss, widened
+from cgd_jax.curvature.spectrum import check_request, prefers_dense
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.loops import run_if
+from cgd_jax.precision import full_precision, widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params
 
 _GUARDS = 2  # pairs followed below the k-th, so that one that crosses it is already known
@@ -104,15 +106,15 @@ def track_sharpness(
         >>> print(f"{optax.tree.get(state, 'sharpness'):.3f}")
         9.000
     """
-    check_count("every", every)
-    check_count("probe_every", probe_every)
-    check_request(math.inf, k, tol, max_hvps)
+    every, probe_every = as_count("every", every), as_count("probe_every", probe_every)
+    k, max_hvps = as_count("k", k), as_count("max_hvps", max_hvps)
+    check_request(math.inf, k, tol)
     settings = _Settings(every, k, tol, max_hvps, probe_every)
 
     def init(params: PyTree) -> SharpnessState:
         # `optax.tree.map_params` passes a tree without leaves, and needs the same structure for it.
-        check_request(sum(map(np.size, jax.tree.leaves(params))) or math.inf, k, tol, max_hvps)
-        dtype = trees.working_dtype(params)
+        check_request(sum(map(np.size, jax.tree.leaves(params))) or math.inf, k, tol)
+        dtype = working_dtype(params)
         zeros = functools.partial(optax.tree.zeros_like, params, dtype)
         guesses = tuple(tuple(zeros() for _ in range(k + _GUARDS)) for _ in range(settings.sets_of_guesses))
         nan = functools.partial(jnp.full, fill_value=jnp.nan, dtype=dtype)
@@ -130,7 +132,7 @@ def track_sharpness(
                 "Where value_fn is not passed on, as in flax's TrainState, use track_sharpness(loss_fn=loss)."
             )
         params = real_params(params)
-        return updates, _advance(settings, trace_loss(bind_named(loss, extra), params), widened(params), state)
+        return updates, _advance(settings, trace_loss(bind_named(loss, extra), params), widen(params), state)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -141,11 +143,7 @@ def _advance(settings: _Settings, loss: TracedLoss, params: PyTree, state: Sharp
     loss, params, state = jax.lax.stop_gradient((loss, params, state))
     read = functools.partial(_read, settings, loss, params)
 
-    def due(state: SharpnessState) -> jax.Array:
-        return (state.updates_seen % settings.every == 0) & (state.read_at != state.updates_seen)
-
-    # A loop of at most one turn, because under vmap a `cond` would read at every step and discard the result.
-    state = read(state) if settings.every == 1 else jax.lax.while_loop(due, read, state)
+    state = read(state) if settings.every == 1 else run_if(state.updates_seen % settings.every == 0, read, state)
     return state._replace(updates_seen=optax.safe_increment(state.updates_seen))
 
 
@@ -153,7 +151,7 @@ def _read(settings: _Settings, loss: TracedLoss, params: PyTree, state: Sharpnes
     goal = Goal(settings.tol, loss.rounding(params), settings.max_hvps)
     iterative = _follow if state.guesses else _afresh
     method = _exactly if prefers_dense(optax.tree.size(params), settings.k) else iterative
-    with solver_modes():
+    with full_precision():
         reading = method(settings, loss, params, goal, state)
         top = reading.values[0]
         error = goal.allowed(top, reading.radius)

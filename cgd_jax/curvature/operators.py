@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax import trees
-from cgd_jax.curvature.checks import check_like
+from cgd_jax.checks import check_like
 from cgd_jax.curvature.dataset import dataset_loss
 from cgd_jax.curvature.products import Operator, hessian_product, lacks_forward_mode
-from cgd_jax.curvature.traced_loss import TracedLoss, full_precision, trace_loss, trace_widened, widened
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss, trace_widened
+from cgd_jax.precision import full_precision, widen
 from cgd_jax.run import LossFn, PyTree, real_params
 
 
@@ -33,7 +34,7 @@ def hessian_operator(loss_fn: LossFn, params: PyTree) -> Operator:
         (6.0, 2.0)
     """
     params = real_params(params)
-    loss, params = trace_loss(loss_fn, params), widened(params)
+    loss, params = trace_loss(loss_fn, params), widen(params)
     return jax.tree_util.Partial(_apply, _linearize(loss, params), params)
 
 
@@ -85,7 +86,7 @@ def trace_operator(matvec: Operator, like: PyTree) -> tuple[TracedLoss, PyTree]:
     shapes, wanted = (jax.tree.map(jnp.shape, tree) for tree in (operator.program.out_shapes, like))
     if operator.program.out_tree != jax.tree.structure(like) or jax.tree.leaves(shapes) != jax.tree.leaves(wanted):
         raise ValueError(f"matvec must return a pytree like its argument, but it maps the shapes {wanted} to {shapes}.")
-    return operator, widened(like)
+    return operator, widen(like)
 
 
 def _concrete(leaf: Any) -> Any:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax import trees
-from cgd_jax.curvature.traced_loss import TracedLoss, equations, full_precision, widened
+from cgd_jax.curvature.traced_loss import TracedLoss, equations
+from cgd_jax.precision import full_precision, widen
 from cgd_jax.run import PyTree, real_params
 
 Operator = Callable[[PyTree], PyTree]
@@ -16,7 +17,7 @@ Operator = Callable[[PyTree], PyTree]
 
 def working_params(params: PyTree) -> PyTree:
     """`params`, checked, with half precision widened to float32."""
-    return widened(real_params(params))
+    return widen(real_params(params))
 
 
 def hessian_product(loss: TracedLoss, params: PyTree) -> Operator:

@@ -12,13 +12,14 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax import trees
+from cgd_jax.checks import as_count
 from cgd_jax.curvature import lanczos
-from cgd_jax.curvature.checks import check_count
 from cgd_jax.curvature.dense import descending_eigh
 from cgd_jax.curvature.operators import trace_operator
 from cgd_jax.curvature.packing import on_packed, pack
 from cgd_jax.curvature.products import Operator
-from cgd_jax.curvature.traced_loss import TracedLoss, solver_modes
+from cgd_jax.curvature.traced_loss import TracedLoss
+from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree
 
 
@@ -67,8 +68,8 @@ def spectral_density(
         >>> print(f"{weights[nodes > 3].sum():.3f}")
         0.100
     """
-    check_count("depth", depth)
-    check_count("samples", samples)
+    depth = as_count("depth", depth)
+    samples = as_count("samples", samples)
     operator, like = trace_operator(matvec, like)
     return _density(operator, like, key, min(depth, optax.tree.size(like)), samples)
 
@@ -89,9 +90,7 @@ def estimate_trace(matvec: Operator, like: PyTree, *, key: jax.Array, samples: i
         >>> print(f"{value:.0f} ± {standard_error:.0f}")  # it is 150
         1... ± 1
     """
-    check_count("samples", samples)
-    if samples < 2:
-        raise ValueError("samples must be at least 2: one sample has no standard error.")
+    samples = as_count("samples", samples, least=2)  # One sample has no standard error.
     return _trace(*trace_operator(matvec, like), key, samples)
 
 
@@ -110,7 +109,7 @@ def _density(matvec: TracedLoss, like: PyTree, key: jax.Array, depth: int, sampl
         nodes, vectors = descending_eigh(jnp.diag(alphas) + jnp.diag(betas[:-1], 1) + jnp.diag(betas[:-1], -1))
         return nodes, vectors[:, 0] ** 2
 
-    with solver_modes():
+    with full_precision():
         nodes, weights = jax.lax.map(gauss_rule, jax.random.bits(key, (samples,), jnp.uint32))
         nodes, weights = jax.lax.sort_key_val(nodes.ravel(), weights.ravel())
         return SpectralDensity(nodes, weights / weights.sum())
@@ -124,7 +123,7 @@ def _trace(matvec: TracedLoss, like: PyTree, key: jax.Array, samples: int) -> Tr
         signs = _signs(like, seed)
         return trees.dot(signs, operator(signs))
 
-    with solver_modes():
+    with full_precision():
         found = jax.lax.map(sample, jax.random.bits(key, (samples,), jnp.uint32))
         return TraceEstimate(found.mean(), trees.norm(found - found.mean()) / (samples * (samples - 1)) ** 0.5)
 

@@ -14,10 +14,12 @@ from cgd_jax.curvature.certificate import top_pairs
 from cgd_jax.curvature.davidson import Ritz
 from cgd_jax.curvature.dense import dense_matrix, descending_eigh
 from cgd_jax.curvature.lanczos import Goal
-from cgd_jax.curvature.packing import is_flat, on_packed, pack, unflatten, unpack
+from cgd_jax.curvature.packing import is_flat, on_packed, pack, unpack
 from cgd_jax.curvature.products import Operator, hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss, solver_modes
+from cgd_jax.curvature.traced_loss import TracedLoss
+from cgd_jax.precision import full_precision, working_dtype
 from cgd_jax.run import PyTree
+from cgd_jax.trees import unflatten
 
 
 class Plan(NamedTuple):
@@ -43,7 +45,7 @@ class Problem(NamedTuple):
 @functools.partial(jax.jit, static_argnums=0)
 def solve(plan: Plan, problem: Problem, guesses: PyTree) -> Ritz:
     """The top k pairs of the signed operator. No residual is given as less than the products' rounding error."""
-    with solver_modes():
+    with full_precision():
         ritz = _dense_pairs(plan, problem) if plan.dense else _iterated_pairs(plan, problem, guesses)
         residuals = jnp.maximum(ritz.residuals, _goal(plan, problem).rounding * ritz.radius)
         vectors = jax.vmap(lambda packed: unpack(packed, problem.params))(ritz.vectors)
@@ -56,7 +58,7 @@ def top_value(plan: Plan, problem: Problem, bound: float) -> jax.Array:
     if is_flat(problem.params) and jax.default_backend() == "cpu":
         problem = jax.device_put(problem)  # under jit, this makes tracers of constants too
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(problem)):
-            size, dtype = optax.tree.size(problem.params), trees.working_dtype(problem.params)
+            size, dtype = optax.tree.size(problem.params), working_dtype(problem.params)
             value = host.top_eigenvalue(lambda vector: _flat_product(plan, problem, vector.astype(dtype)), size, goal)
             return jax.device_put(np.asarray(value, dtype))
     return _compiled_value(plan, problem, bound)
@@ -83,13 +85,13 @@ def first_guesses(params: PyTree, k: int, start: PyTree = None, stacked: bool = 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _flat_product(plan: Plan, problem: Problem, vector: jax.Array) -> jax.Array:
-    with solver_modes():
+    with full_precision():
         return _operator(plan, problem)(vector)
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def _compiled_value(plan: Plan, problem: Problem, bound: float) -> jax.Array:
-    with solver_modes():
+    with full_precision():
         return _lanczos_value(plan, problem, bound)
 
 
@@ -133,7 +135,7 @@ def _iterated_pairs(plan: Plan, problem: Problem, guesses: PyTree) -> Ritz:
 @_iterated_pairs.defjvp
 def _pairs_jvp(plan: Plan, primals: tuple[Problem, PyTree], tangents: tuple[Problem, PyTree]) -> tuple[Ritz, Ritz]:
     """dλ = vᵀ(dA)v. The vectors' derivatives would take a linear solve each, and are NaN."""
-    with solver_modes():
+    with full_precision():
         ritz = _iterated_pairs(plan, *primals)
 
         def quotients(problem: Problem) -> jax.Array:

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.curvature.checks import check_choice, check_like, check_request
+from cgd_jax.checks import as_count, check_choice, check_like, shape_difference
 from cgd_jax.curvature.dense import check_dense_fits
 from cgd_jax.curvature.operators import trace_operator
 from cgd_jax.curvature.products import Operator
 from cgd_jax.curvature.solving import Plan, Problem, first_guesses, solve, top_value, trusted_top
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss, widened
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.precision import widen
 from cgd_jax.run import LossFn, PyTree, real_params
 
 # Up to here the whole matrix takes no more products than an iteration would, and compiles sooner.
@@ -82,7 +83,7 @@ def eigenpairs(
     """
     params = real_params(params)
     options = {"which": which, "method": method, "tol": tol, "max_hvps": max_hvps, "preconditioner": preconditioner}
-    return _pairs(*_request(trace_loss(loss_fn, params), widened(params), k, of_hessian=True, **options), start)
+    return _pairs(*_request(trace_loss(loss_fn, params), widen(params), k, of_hessian=True, **options), start)
 
 
 def operator_eigenpairs(
@@ -132,13 +133,19 @@ def sharpness(loss_fn: LossFn, params: PyTree, *, start: PyTree = None, **option
         3.0000
     """
     params = real_params(params)
-    plan, problem = _request(
-        trace_loss(loss_fn, params), widened(params), 1, of_hessian=True, which="largest", **options
-    )
+    plan, problem = _request(trace_loss(loss_fn, params), widen(params), 1, of_hessian=True, which="largest", **options)
     if plan.dense or start is not None:
         pairs = _pairs(plan, problem, start)
         return trusted_top(pairs.values, pairs.converged)
     return top_value(plan, problem, options.get("tol") or _BOUND_FACTOR * problem.tol)
+
+
+def check_request(size: float, k: int, tol: float | None) -> None:
+    """Refuse settings that no eigensolver could meet for `size` parameters."""
+    if k > size:
+        raise ValueError(f"k is {k}, but {size} parameters have only {size} eigenvalues.")
+    if tol is not None and not 0 < tol < 1:
+        raise ValueError(f"tol must be between 0 and 1, got {tol}.")
 
 
 def prefers_dense(size: int, k: int) -> bool:
@@ -158,8 +165,8 @@ def _request(
     max_hvps: int = _MAX_HVPS,
     preconditioner: PyTree = None,
 ) -> tuple[Plan, Problem]:
-    size = optax.tree.size(params)
-    check_request(size, k, tol, max_hvps)
+    size, k, max_hvps = optax.tree.size(params), as_count("k", k), as_count("max_hvps", max_hvps)
+    check_request(size, k, tol)
     check_choice("which", which, ("largest", "smallest"))
     check_choice("method", method, ("auto", "dense", "matrix_free"))
     if preconditioner is not None:
@@ -173,6 +180,8 @@ def _request(
 
 
 def _pairs(plan: Plan, problem: Problem, start: PyTree) -> Eigenpairs:
-    stacked = start is not None and check_like("start", start, problem.params, stacked=True)
+    stacked = start is not None and bool(shape_difference(start, problem.params))
+    if stacked:
+        check_like("start", start, problem.params, leading_axes=1)
     ritz = solve(plan, problem, None if plan.dense else first_guesses(problem.params, plan.k, start, stacked))
     return Eigenpairs(ritz.values, ritz.vectors, ritz.residuals, ritz.converged, ritz.products)

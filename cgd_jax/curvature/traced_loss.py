@@ -1,6 +1,5 @@
 """A loss, or an operator, as a value that `jax.jit` can take as an argument."""
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.extend import core
 
-from cgd_jax import trees
+from cgd_jax.precision import full_precision, widen
 from cgd_jax.run import LossFn, PyTree, scalar_loss
 from cgd_jax.tracing import Traced, array_digest, trace
 
@@ -40,20 +39,8 @@ class TracedLoss:
         return float(coarsest.eps) * (32 if coarsest.bits >= 32 else 2)
 
 
-def full_precision() -> Any:
-    """A context in which float32 products are float32. GPUs default to TF32, which has three digits."""
-    return jax.default_matmul_precision("highest")
-
-
-@contextlib.contextmanager
-def solver_modes() -> Iterator[None]:
-    """Full precision, and NumPy's promotion rules. The user's function has been traced already, under their own."""
-    with full_precision(), jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
-        yield
-
-
 def trace_loss(loss_fn: LossFn, params: PyTree, *args: PyTree) -> TracedLoss:
-    """Trace `loss_fn(params, *args)` for arguments of these shapes, with the parameters as `widened` gives them."""
+    """Trace `loss_fn(params, *args)` for arguments of these shapes, with the parameters as `widen` gives them."""
     if not callable(loss_fn):
         raise TypeError(f"loss_fn must be a function, got {type(loss_fn).__name__}.")
     loss = trace_widened(lambda params, *args: scalar_loss(lambda x: loss_fn(x, *args))(params), params, *args)
@@ -61,14 +48,14 @@ def trace_loss(loss_fn: LossFn, params: PyTree, *args: PyTree) -> TracedLoss:
         return loss
     # A custom derivative is a Python function, and shows what it does only when it is applied.
     with full_precision():
-        gradient, closure = trace(jax.grad(loss.program, argnums=1), loss.constants, widened(params), *args)
+        gradient, closure = trace(jax.grad(loss.program, argnums=1), loss.constants, widen(params), *args)
     digest = " ".join([loss.program.digest, gradient.digest, *map(array_digest, closure)])
     return TracedLoss(loss.constants, dataclasses.replace(loss.program, digest=digest))
 
 
 def trace_widened(function: Callable[..., PyTree], tree: PyTree, *args: PyTree) -> TracedLoss:
-    """Trace `function` at `widened(tree)`. One that will not take wider leaves gets them in their own dtypes."""
-    wide = widened(tree)
+    """Trace `function` at `widen(tree)`. One that will not take wider leaves gets them in their own dtypes."""
+    wide = widen(tree)
     with full_precision():
         try:
             program, constants = trace(function, wide, *args)
@@ -77,11 +64,6 @@ def trace_widened(function: Callable[..., PyTree], tree: PyTree, *args: PyTree) 
                 raise
             program, constants = trace(lambda x, *args: function(optax.tree.cast_like(x, tree), *args), wide, *args)
     return TracedLoss(constants, program)
-
-
-def widened(tree: PyTree) -> PyTree:
-    """`tree` with half precision as float32: three digits make no eigenvalue."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, trees.working_dtype(leaf)), tree)
 
 
 def equations(steps: list[Any]) -> Iterator[Any]:

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax.checks import as_count
 from cgd_jax.diagonal.inputs import checked_data, checked_scales, one_number
 from cgd_jax.run import Run
-from cgd_jax.sweeps.grid import check_steps
 
 
 class Weights(NamedTuple):
@@ -133,10 +133,10 @@ def make_run(
         # As an array the rate is data, so runs at different rates share their compiled code.
         optimizer = optimizer(jnp.asarray(one_number("eta", eta), X.dtype))
     weights = start_weights(X, plus * alpha, minus * alpha)
-    weights = weights if check_steps(depth, "depth", least=1) == 2 else DeepWeights(*weights, int(depth))
+    weights = weights if as_count("depth", depth) == 2 else DeepWeights(*weights, int(depth))
     if batch_size is None:
         return Run(network_loss(X, y, loss), weights, optimizer)
-    shape = (check_steps(batch_size, "batch_size", least=1),)
+    shape = (as_count("batch_size", batch_size),)
 
     def draw(key: jax.Array, step: jax.Array) -> jax.Array:
         return jax.random.randint(key, shape, 0, len(X), jnp.int32)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from cgd_jax.checks import as_count
 from cgd_jax.diagonal.interpolators import curvatures, flow_end
 from cgd_jax.diagonal.matrix_free import sharpness_of_each
 from cgd_jax.diagonal.programs import Batch, run_batch
@@ -15,7 +16,6 @@ from cgd_jax.diagonal.regimes import classify, confirmed_in_float32
 from cgd_jax.diagonal.setting import Setting
 from cgd_jax.diagonal.tracking import EDGE, tolerance
 from cgd_jax.sweeps.attractors import underflow_noise
-from cgd_jax.sweeps.grid import check_steps
 from cgd_jax.sweeps.layout import sweep_devices
 
 FLOAT32_TWINS = (1.0, 0.999, 1.001)  # the run's rate and its twins', whose offsets are ten times the tolerance
@@ -54,7 +54,7 @@ def study(
     problem: Problem, steps: int, dtype: Any, checkpoint: str | os.PathLike[str] | None, progress: bool | None
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Every run's records and regime, one row for each cell, and the attributes that describe them."""
-    steps, dtype = check_steps(steps), _precision(dtype)
+    steps, dtype = as_count("steps", steps, least=0), _precision(dtype)
     if dtype == np.float32:
         problem = problem._replace(eta=np.reshape(FLOAT32_TWINS, (-1,) + (1,) * len(problem.grid)) * problem.eta)
     # Diverged runs hold infinities, on which NumPy would remark.

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax.curvature import stacks
+from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
-from cgd_jax.trees import dot, working_dtype
+from cgd_jax.trees import dot
 
 _SQUARINGS = 24
 # A start that is nearly an eigenvector has a small residual, whether or not that is the rightmost one.

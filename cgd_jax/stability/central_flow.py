@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax import trees
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss, widened
+from cgd_jax.checks import as_count
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
 from cgd_jax.memory import memory_limit
+from cgd_jax.precision import widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, Run, real_params
 from cgd_jax.stability.central_loop import Flow, Problem, start_flow, stretch
 from cgd_jax.stability.central_step import MOST_CORRECTED
 from cgd_jax.sweeps.engine import progress_bar
-from cgd_jax.sweeps.grid import check_steps
 from cgd_jax.sweeps.layout import check_fits, tree_bytes
 from cgd_jax.sweeps.observers import Final, Reading, one_array, own_dims, read_observers
 from cgd_jax.sweeps.storage import storable
@@ -80,8 +80,8 @@ def central_flow(
 
     Source: Cohen et al., "Understanding Optimization in Deep Learning with Central Flows", 2024.
     """
-    steps, rate, params = check_steps(steps), _checked_rate(learning_rate), real_params(params)
-    dtype, like, own_loss = trees.working_dtype(params), widened(params), trace_loss(loss_fn, params)
+    steps, rate, params = as_count("steps", steps, least=0), _checked_rate(learning_rate), real_params(params)
+    dtype, like, own_loss = working_dtype(params), widen(params), trace_loss(loss_fn, params)
     params = optax.tree.cast(params, dtype)  # the solvers need one dtype
     loss = trace_loss(lambda x: own_loss(optax.tree.cast_like(x, like)), params)
     problem = Problem(loss, jnp.asarray(rate, dtype), _trace_readings(loss_fn, params, rate, observe), np.int32(steps))

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.curvature.traced_loss import TracedLoss, solver_modes
+from cgd_jax.curvature.traced_loss import TracedLoss
+from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree
 from cgd_jax.stability import central_model
 from cgd_jax.stability.central_model import LONGEST_STRIDE, NEAR_EDGE, Spectrum
@@ -49,7 +50,7 @@ def stretch(problem: Problem, flow: Flow, first: jax.Array) -> _Call:
     def goes_on(call: _Call) -> jax.Array:
         return ~call.is_full & (call.taken < _CALL_STEPS) & (first + call.taken <= problem.steps)
 
-    with solver_modes():
+    with full_precision():
         shapes = jax.eval_shape(_row, problem, flow.params, flow.covariance, flow.spectrum.values[0], first)
         records = jax.tree.map(lambda cell: jnp.zeros((_CALL_STEPS + LONGEST_STRIDE, *cell.shape), cell.dtype), shapes)
         start = _Call(flow, jnp.int32(0), jnp.array(False), records)

@@ -16,6 +16,7 @@ from cgd_jax.curvature import stacks
 from cgd_jax.curvature.certificate import top_pairs
 from cgd_jax.curvature.products import hessian_product
 from cgd_jax.curvature.traced_loss import TracedLoss
+from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 from cgd_jax.stability.complementarity import pairs, unpack
 
@@ -73,7 +74,7 @@ class _Accuracy(NamedTuple):
 
 def unknown_spectrum(params: PyTree, rows: int, earlier: Spectrum | None = None) -> Spectrum:
     """Room for `rows` eigenpairs. Those that `earlier` lacks start at random."""
-    vectors, unknown = stacks.zeros(params, rows), jnp.full(rows, jnp.nan, trees.working_dtype(params))
+    vectors, unknown = stacks.zeros(params, rows), jnp.full(rows, jnp.nan, working_dtype(params))
     vectors = vectors if earlier is None else stacks.put(vectors, 0, earlier.vectors)
     return Spectrum(unknown, vectors, jnp.int32(1), unknown)
 
@@ -110,7 +111,7 @@ def _curvature_slopes(loss: TracedLoss, params: PyTree, vectors: PyTree, count: 
     One direction taken twice is cheaper to differentiate along than two.
     """
     i, j = pairs(stacks.count(vectors))
-    units = jnp.eye(stacks.count(vectors), dtype=trees.working_dtype(params))
+    units = jnp.eye(stacks.count(vectors), dtype=working_dtype(params))
 
     def add(row: jax.Array, slopes: PyTree) -> PyTree:
         direction = stacks.combine((units[i] + units[j])[row], vectors)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable
 from typing import Self
 
@@ -10,6 +9,7 @@ import numpy as np
 import scipy.optimize
 
 from cgd_jax.curvature.products import working_params
+from cgd_jax.inconclusive import warn_inconclusive
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability import spectra
 from cgd_jax.stability.landscape import NO_HESSIAN, Landscape
@@ -90,7 +90,7 @@ def rate_or_warning(find: Callable[[], CriticalRate]) -> CriticalRate:
     try:
         return find()
     except UnknownRateError as error:
-        warnings.warn(f"There is no critical rate to report. {error}", RuntimeWarning, stacklevel=3)
+        warn_inconclusive(f"There is no critical rate to report. {error}")
         return CriticalRate(np.nan, str(error))
 
 

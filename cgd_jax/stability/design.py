@@ -11,7 +11,8 @@ from cgd_jax.curvature.products import working_params
 from cgd_jax.gains import MatrixGain
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.landscape import Landscape
-from cgd_jax.stability.linearization import DENSE_LIMIT, flatten, offset_to_root, uncertainty, unflatten
+from cgd_jax.stability.linearization import DENSE_LIMIT, offset_to_root, uncertainty
+from cgd_jax.trees import flatten_on_host, unflatten
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -117,7 +118,7 @@ def _curvature(landscape: Landscape) -> tuple[np.ndarray | None, float, float, f
 
 def _matrix_gain(matrix: np.ndarray, rate: float, landscape: Landscape) -> tuple[MatrixGain, float]:
     """H − I/η, and a bound on the spectral radius, which only rounding keeps above zero."""
-    gain = (matrix - np.eye(len(matrix)) / rate).astype(flatten(landscape.params).dtype)
+    gain = (matrix - np.eye(len(matrix)) / rate).astype(flatten_on_host(landscape.params).dtype)
     return MatrixGain(gain), landscape.precision.eps * float(1 + rate * np.linalg.norm(matrix, np.inf))
 
 
@@ -131,11 +132,11 @@ def _kind_of_point(
         stationary = landscape.is_within_reach(max(abs(lowest), noise * precision.magnitude / precision.reach))
         noise += landscape.gradient_norm / precision.reach
     else:
-        offset = offset_to_root(matrix, flatten(landscape.gradient).astype(float), precision)
+        offset = offset_to_root(matrix, flatten_on_host(landscape.gradient).astype(float), precision)
         stationary = offset is not None
         noise = uncertainty(
             matrix,
-            lambda step: np.asarray(hessian(landscape.loss, unflatten(flatten(params) + step, params))),
+            lambda step: np.asarray(hessian(landscape.loss, unflatten(flatten_on_host(params) + step, params))),
             offset,
             precision,
         )

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax.curvature.checks import check_count
-from cgd_jax.curvature.traced_loss import TracedLoss, solver_modes, trace_loss
+from cgd_jax.checks import as_count
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree, Run
 from cgd_jax.stability import judgement
 from cgd_jax.stability.edge import NO_DERIVATIVE, Edge, read_edge
@@ -120,8 +121,8 @@ def _check(run: Run, learning_rate: float | None, trial_steps: int, max_hvps: in
     check_concrete((run.params, run.opt_state))
     if learning_rate is not None and (callable(learning_rate) or np.ndim(learning_rate) or not learning_rate > 0):
         raise ValueError(f"learning_rate must be one positive number, such as a schedule's peak, got {learning_rate}.")
-    check_count("max_hvps", max_hvps)
-    check_count("trial_steps", trial_steps)
+    max_hvps = as_count("max_hvps", max_hvps)
+    trial_steps = as_count("trial_steps", trial_steps)
     if trial_steps < 4:
         raise ValueError(f"trial_steps must be at least 4, got {trial_steps}.")
 
@@ -189,7 +190,7 @@ def _is_finite(point: Point) -> jax.Array:
 
 @jax.jit
 def _examine(update: TracedUpdate, point: Point) -> Response:
-    with solver_modes():
+    with full_precision():
         return examine(update, point)
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.curvature.checks import check_count
+from cgd_jax.checks import as_count
 from cgd_jax.curvature.products import working_params
 from cgd_jax.run import LossFn, PyTree, Run
 from cgd_jax.stability.linearization import Precision, assess, check_concrete, check_dense_size
@@ -49,7 +49,7 @@ def step_stability(
             "The order is step_stability(optimizer, loss_fn, params)."
         )
     check_concrete(params)
-    check_count("period", period)
+    period = as_count("period", period)
     run = Run(loss_fn, working_params(params), optimizer)
     if state is not None:
         run = Run(loss_fn, run.params, optimizer, opt_state=_checked_state(state, run.opt_state))

@@ -10,14 +10,15 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax.curvature.products import hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss, solver_modes
+from cgd_jax.curvature.traced_loss import TracedLoss
+from cgd_jax.precision import full_precision, working_dtype
 from cgd_jax.run import PyTree
 from cgd_jax.stability.arnoldi import rightmost_pair
 from cgd_jax.stability.gain import alternating_gain, general_direction
 from cgd_jax.stability.targets import with_moving_targets
 from cgd_jax.stability.traced_update import Point, TracedUpdate
 from cgd_jax.stability.vectors import pack, unpack
-from cgd_jax.trees import dot, working_dtype
+from cgd_jax.trees import dot
 
 TOLERANCE = 0.01  # of the residual, over the ratio. The ratio's own error is about its square, over the gap.
 _LEAST_NOISE = 0.01  # in a start, so that a mode that the old one hides is found in time
@@ -59,7 +60,7 @@ def read_edge(
 ) -> Edge:
     """The edge ratio at a call of `update` that stands for `calls` of them, as `gain.as_whole_step` gives it."""
     params, size, dtype = point.params, optax.tree.size(point.params), working_dtype(point.params)
-    with solver_modes():
+    with full_precision():
         gain = alternating_gain(update, point)
         curvature = hessian_product(with_moving_targets(loss, params), params)
         grad, guess = pack(point.grad, dtype), pack(last.mode, dtype)

@@ -1,22 +1,23 @@
 """`track_edge`: the readings of `diagnose` along a run, for a logger."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.curvature.checks import check_count
+from cgd_jax.checks import as_count
 from cgd_jax.curvature.products import working_params
-from cgd_jax.curvature.traced_loss import TracedLoss, solver_modes, trace_loss, widened
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.loops import run_if
+from cgd_jax.precision import full_precision, widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params
 from cgd_jax.stability.edge import NO_DERIVATIVE, TOLERANCE, Edge, read_edge
 from cgd_jax.stability.gain import as_whole_step, examine
 from cgd_jax.stability.traced_update import Point, TracedUpdate, trace_update
 from cgd_jax.step_readings import Trial, extend_path, relative_travel, try_step
-from cgd_jax.trees import largest, working_dtype
+from cgd_jax.trees import largest
 from cgd_jax.updating import call_update
 
 _TRIALS = 2  # steps that are tried for a reading: both phases of a swing
@@ -100,8 +101,8 @@ def track_edge(
     """
     if not hasattr(optimizer, "update"):
         raise TypeError(f"track_edge wraps an optimiser, as in track_edge(optax.adam(1e-3)), got {optimizer!r}.")
-    check_count("every", every)
-    check_count("max_hvps", max_hvps)
+    every = as_count("every", every)
+    max_hvps = as_count("max_hvps", max_hvps)
 
     def init(params: PyTree) -> EdgeState:
         return _unread(working_params(params))._replace(inner_state=optimizer.init(params))
@@ -117,7 +118,7 @@ def track_edge(
         updates, inner_state = call_update(optimizer, grads, state.inner_state, params, **extra)
         loss, wide = trace_loss(bind_named(loss, extra), real_params(params)), working_params(params)
         traced, leaves = trace_update(optimizer, state.inner_state, wide, lambda at: extra | at.keywords(loss))
-        point = Point(optax.tree.cast_like(widened(grads), wide), leaves, wide, None, jnp.int32(0))
+        point = Point(optax.tree.cast_like(widen(grads), wide), leaves, wide, None, jnp.int32(0))
         known = (None, None) if loss_fn else (extra.get("value"), extra.get("grad", grads))
         call = _Call(loss, traced, point, updates, *known)
         state = _advance(every, max_hvps, call, state._replace(inner_state=()))
@@ -141,7 +142,7 @@ def _unread(params: PyTree) -> EdgeState:
 def _advance(every: int, max_hvps: int, call: _Call, state: EdgeState) -> EdgeState:
     # The readings are no part of the dynamics, so a step that contains them can still be differentiated.
     call, state = jax.lax.stop_gradient((call, state))
-    with solver_modes():
+    with full_precision():
         clock, old_path = state.memory.clock, state.memory.recent_path
         moved, calls = _has_moved(call), optax.safe_increment(clock.calls_since_move)
         path = optax.tree.where(moved, extend_path(old_path, call.updates), old_path)
@@ -149,7 +150,7 @@ def _advance(every: int, max_hvps: int, call: _Call, state: EdgeState) -> EdgeSt
         due = moved & (clock.moves >= clock.next_reading) & (calls == clock.calls_per_move)
         tried = moved & (clock.moves > clock.next_reading - _TRIALS)
         state = _remember(state, recent_path=())
-        state = _once_if(tried, functools.partial(_try, call, path, calls, due, max_hvps), state)
+        state = run_if(tried, functools.partial(_try, call, path, calls, due, max_hvps), state)
         clock = _Clock(
             moves=clock.moves + moved,
             calls_since_move=jnp.where(moved, 0, calls),
@@ -165,11 +166,6 @@ def _has_moved(call: _Call) -> jax.Array:
     return jax.lax.cond(
         largest(smallest) != 0, lambda: True, lambda: (largest(call.updates) != 0) | (largest(call.point.grad) == 0)
     )
-
-
-def _once_if(condition: jax.Array, action: Callable[[PyTree], PyTree], carry: PyTree) -> PyTree:
-    """A loop of at most one turn, because under vmap a `cond` would act at every step and discard the result."""
-    return jax.lax.while_loop(lambda pair: pair[0], lambda pair: (False, action(pair[1])), (condition, carry))[1]
 
 
 def _remember(state: EdgeState, **changes: Any) -> EdgeState:
@@ -197,13 +193,13 @@ def _try(call: _Call, path: PyTree, calls: jax.Array, due: jax.Array, max_hvps: 
             edge_read_at=state.memory.clock.moves,
         )
 
-    return _once_if(due, read, state)
+    return run_if(due, read, state)
 
 
 def _edge(call: _Call, calls: jax.Array, max_hvps: int, state: EdgeState) -> tuple[Edge, jax.Array]:
     """A reading, and whether the first step went uphill, as SAM's does. If so, no single call is a whole step."""
     last, climbed = state.memory.last_edge, state.memory.has_climbed
-    point = _once_if(calls > 1, lambda point: as_whole_step(call.update, point, calls), call.point)
+    point = run_if(calls > 1, lambda point: as_whole_step(call.update, point, calls), call.point)
     is_first = state.edge_read_at < 0
     most_rounds = jnp.where(is_first, _FIRST_ROUNDS, 1)
 
@@ -217,7 +213,7 @@ def _edge(call: _Call, calls: jax.Array, max_hvps: int, state: EdgeState) -> tup
 
     try:
         # An optimiser that had an edge keeps it, unless it reads the loss.
-        readable, climbed = _once_if(jnp.isnan(last.ratio) | call.update.needs.value, examined, (True, climbed))
+        readable, climbed = run_if(jnp.isnan(last.ratio) | call.update.needs.value, examined, (True, climbed))
         _, edge = jax.lax.while_loop(lambda carry: carry[0] > 0, refine, (jnp.where(readable, most_rounds, 0), last))
     except NO_DERIVATIVE:
         return last, climbed

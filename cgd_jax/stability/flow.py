@@ -9,9 +9,10 @@ from cgd_jax.curvature.products import working_params
 from cgd_jax.gains import Gain
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.landscape import Landscape
-from cgd_jax.stability.linearization import Field, Precision, assess, check_dense_size, flatten, offset_to_root
+from cgd_jax.stability.linearization import Field, Precision, assess, check_dense_size, offset_to_root
 from cgd_jax.stability.systems import System, linearized_field, make_system
 from cgd_jax.stability.verdicts import LinearVerdict, Stability, Verdict
+from cgd_jax.trees import flatten_on_host
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -111,7 +112,7 @@ def remark2_gains(loss_fn: LossFn, params: PyTree, *, mu: float = 1.0, margin: f
 
 
 def _field(system: System, precision: Precision, order: int) -> Field:
-    position = flatten(system.params)
+    position = flatten_on_host(system.params)
     state = np.pad(position, (0, (order - 1) * len(position)))
 
     def evaluate(offset: np.ndarray, tangent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -15,10 +15,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 from cgd_jax.stability.traced_update import Point, TracedUpdate, is_counter, is_number, with_numbers
 from cgd_jax.stability.vectors import pack, unpack
-from cgd_jax.trees import dot, largest, random_like, working_dtype
+from cgd_jax.trees import dot, largest, random_like
 
 Gain = Callable[[PyTree, PyTree], PyTree]
 

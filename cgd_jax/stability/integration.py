@@ -8,8 +8,9 @@ import scipy.integrate
 
 from cgd_jax.gains import Gain, per_leaf
 from cgd_jax.run import LossFn, PyTree
-from cgd_jax.stability.linearization import DENSE_LIMIT, Precision, flatten
+from cgd_jax.stability.linearization import DENSE_LIMIT, Precision
 from cgd_jax.stability.systems import System, loss_at, make_system, vector_field
+from cgd_jax.trees import flatten_on_host
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -70,7 +71,7 @@ def integrate_flow(
 
 
 def _start(system: System, velocity: PyTree, order: int) -> np.ndarray:
-    position = flatten(system.params)
+    position = flatten_on_host(system.params)
     if order == 1:
         if velocity is not None:
             raise ValueError("Gradient flow sets its own velocity, −∇L. To choose one, use order=2.")
@@ -78,7 +79,7 @@ def _start(system: System, velocity: PyTree, order: int) -> np.ndarray:
     if velocity is None:
         return np.concatenate([position, vector_field(system, position)])
     spread = per_leaf("velocity", velocity, system.params)
-    speed = flatten(jax.tree.map(lambda v, x: np.broadcast_to(v, x.shape), spread, system.params))
+    speed = flatten_on_host(jax.tree.map(lambda v, x: np.broadcast_to(v, x.shape), spread, system.params))
     return np.concatenate([position, speed.astype(position.dtype)])
 
 

@@ -6,13 +6,14 @@ from typing import Any, Literal
 import jax
 import numpy as np
 
-from cgd_jax.curvature import packing
 from cgd_jax.curvature.products import hessian_product
 from cgd_jax.curvature.spectrum import eigenpairs
-from cgd_jax.curvature.traced_loss import TracedLoss, full_precision, trace_loss
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.precision import full_precision
 from cgd_jax.run import LossFn, PyTree
-from cgd_jax.stability.linearization import Precision, check_concrete, flatten, probe
+from cgd_jax.stability.linearization import Precision, check_concrete, probe
 from cgd_jax.stability.targets import with_moving_targets
+from cgd_jax.trees import flatten, flatten_on_host, unflatten
 
 # The most Hessian-vector products to spend on the smallest eigenvalue.
 _SHORT_SEARCH, _LONG_SEARCH = 60, 1000
@@ -31,10 +32,10 @@ class Landscape:
     def __init__(self, loss_fn: LossFn, params: PyTree) -> None:
         check_concrete(params)
         self.loss, self.params, self.precision = trace_loss(loss_fn, params), params, Precision.at(params)
-        directions = probe(3 * self.precision.count).reshape(3, -1).astype(flatten(params).dtype)
+        directions = probe(3 * self.precision.count).reshape(3, -1).astype(flatten_on_host(params).dtype)
         gradients, *both = zip(*(_gradient_and_products(self.loss, params, row) for row in directions), strict=True)
         self.gradient, (products, slopes) = gradients[0], np.asarray(both, float)
-        self.gradient_norm = float(np.linalg.norm(flatten(self.gradient).astype(float)))
+        self.gradient_norm = float(np.linalg.norm(flatten_on_host(self.gradient).astype(float)))
         # About the root mean square of the eigenvalues, and never above the largest magnitude.
         self.typical = float(np.linalg.norm(slopes) / np.linalg.norm(directions))
         # Is the gradient's Jacobian symmetric, and the one that `eigenpairs` sees? In float32, to within 0.4%.
@@ -95,7 +96,7 @@ class Landscape:
 def _gradient_and_products(loss: TracedLoss, params: PyTree, direction: jax.Array) -> tuple[Any, ...]:
     """The gradient, the Hessian's product with `direction`, and the gradient's true slope along it."""
     with full_precision():
-        moving, tangent = with_moving_targets(loss, params), packing.unflatten(direction, params)
-        slope = packing.flatten(hessian_product(moving, params)(tangent))
-        product = slope if moving is loss else packing.flatten(hessian_product(loss, params)(tangent))
+        moving, tangent = with_moving_targets(loss, params), unflatten(direction, params)
+        slope = flatten(hessian_product(moving, params)(tangent))
+        product = slope if moving is loss else flatten(hessian_product(loss, params)(tangent))
         return jax.grad(loss)(params), product, slope

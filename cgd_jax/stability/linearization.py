@@ -114,17 +114,6 @@ def check_dense_size(size: int) -> None:
         )
 
 
-def flatten(tree: PyTree) -> np.ndarray:
-    """`ravel_pytree` on the host, where it compiles nothing."""
-    return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
-
-
-def unflatten(flat: np.ndarray, like: PyTree) -> PyTree:
-    """The inverse of `flatten`, in the shapes and dtypes of `like`."""
-    pieces = iter(np.split(flat, np.cumsum([leaf.size for leaf in jax.tree.leaves(like)])))
-    return jax.tree.map(lambda leaf: next(pieces).reshape(leaf.shape).astype(leaf.dtype), like)
-
-
 def probe(size: int) -> np.ndarray:
     """A fixed vector in general position, with no entry near zero."""
     uniform = np.random.default_rng(0).uniform(-0.5, 0.5, size)

@@ -10,8 +10,9 @@ import numpy as np
 
 from cgd_jax.curvature.spectrum import eigenpairs
 from cgd_jax.stability.landscape import Landscape
-from cgd_jax.stability.linearization import flatten, probe, unflatten
+from cgd_jax.stability.linearization import probe
 from cgd_jax.stability.step_map import StepMap
+from cgd_jax.trees import flatten_on_host, unflatten
 
 
 class Overshoot:
@@ -53,7 +54,8 @@ class Overshoot:
         with np.errstate(divide="ignore"):  # a frozen parameter is infinitely stiff
             stiffness = unflatten(1 / weights, params)
         pairs = eigenpairs(self._landscape.loss, params, start=self._start, preconditioner=stiffness)
-        self._weights, self._start, self._squares = weights, pairs.vectors, flatten(pairs.vectors).astype(float) ** 2
+        self._weights, self._start = weights, pairs.vectors
+        self._squares = flatten_on_host(pairs.vectors).astype(float) ** 2
         self._squares /= self._squares.sum()
         self._value = float(np.asarray(pairs.values)[0]) if pairs.converged else np.nan
         return self._value

@@ -8,11 +8,12 @@ import optax
 
 from cgd_jax.curvature.products import working_params
 from cgd_jax.curvature.spectrum import sharpness
-from cgd_jax.curvature.traced_loss import TracedLoss, solver_modes, trace_loss
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.precision import full_precision, working_dtype
 from cgd_jax.run import LossFn, PyTree, real_params
 from cgd_jax.stability.gain import alternating_gain, examine, general_direction, with_second_moments
 from cgd_jax.stability.traced_update import Point, TracedUpdate, trace_update
-from cgd_jax.trees import total, working_dtype
+from cgd_jax.trees import total
 
 
 def preconditioned_sharpness(
@@ -67,7 +68,7 @@ def _stiffness(
 ) -> tuple[PyTree, jax.Array]:
     """The curvature at which each entry would overshoot, and a factor that is 1, or NaN if there is none."""
     loss, update, params, state = jax.lax.stop_gradient((loss, update, params, state))
-    with solver_modes():
+    with full_precision():
         value, grad = jax.value_and_grad(loss)(params)
         point = Point(grad, state, params, value.astype(working_dtype(params)), jnp.int32(0))
         # One call of a cycle is no whole step, so the next call is examined too.

@@ -15,7 +15,8 @@ import optax
 
 from cgd_jax.curvature import stacks
 from cgd_jax.curvature.products import hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss, solver_modes, trace_loss
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree
 from cgd_jax.stability.critical_rate import UnknownRateError
 from cgd_jax.stability.landscape import Landscape
@@ -101,7 +102,7 @@ class _Stage(NamedTuple):
             errors = jax.vmap(optax.tree.scale)(jax.lax.rsqrt(squares[chosen]), stacks.take(errors, chosen))
             return errors, (jnp.log(squares.mean()), curvatures.mean())
 
-        with solver_modes():
+        with full_precision():
             # Momentum carries a large error through zero, so a copy's length counts its speed as much as its place.
             means = energies(errors).mean(axis=0)
             weights = jnp.where(means > 0, 1 / means, 0) / jnp.sum(means > 0)

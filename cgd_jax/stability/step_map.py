@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax.curvature.packing import flatten, unflatten
 from cgd_jax.curvature.products import hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss, full_precision, trace_loss
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree, Run
 from cgd_jax.stability.gain import alternating_gain
 from cgd_jax.stability.linearization import Field, Precision, probe
 from cgd_jax.stability.targets import with_moving_targets
 from cgd_jax.stability.traced_update import Point, TracedUpdate, is_number, trace_update, with_numbers
 from cgd_jax.tracing import Traced, trace
+from cgd_jax.trees import flatten, unflatten
 
 
 class Start(NamedTuple):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cgd_jax.curvature.checks import check_choice, check_count
+from cgd_jax.checks import as_count, check_choice
 from cgd_jax.curvature.dataset import dataset_loss
 from cgd_jax.curvature.products import working_params
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
@@ -71,8 +71,7 @@ def stochastic_critical_rate(
         make_optimizer, params, "stochastic_critical_rate(make_optimizer, batch_loss, params, data, batch_size)"
     )
     check_choice("method", method, ("auto", "exact", "matrix_free"))
-    for name, count in {"batch_size": batch_size, "steps": steps, "copies": copies}.items():
-        check_count(name, count)
+    batch_size, steps, copies = as_count("batch_size", batch_size), as_count("steps", steps), as_count("copies", copies)
     data = jax.tree.map(jnp.asarray, data)
     landscape = Landscape(dataset_loss(batch_loss, data, max(batch_size, _ROWS_AT_ONCE)), working_params(params))
 

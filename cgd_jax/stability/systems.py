@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 
+from cgd_jax.checks import check_finite
 from cgd_jax.control.controller import Trailing
 from cgd_jax.curvature.products import working_params
-from cgd_jax.curvature.traced_loss import TracedLoss, full_precision, trace_loss
-from cgd_jax.gains import Gain, apply_gain, check_finite, is_function, offset_from
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.gains import Gain, apply_gain, is_function, offset_from
+from cgd_jax.precision import full_precision
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.linearization import check_concrete
 from cgd_jax.stability.targets import with_moving_targets

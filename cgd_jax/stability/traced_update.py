@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from cgd_jax.run import LossFn, PyTree, widen
+from cgd_jax.precision import widen, working_dtype
+from cgd_jax.run import LossFn, PyTree
 from cgd_jax.tracing import Traced, trace
-from cgd_jax.trees import working_dtype
 from cgd_jax.updating import call_update, update_keywords
 
 

@@ -8,13 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax.curvature.traced_loss import TracedLoss, solver_modes, trace_loss, widened
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.precision import full_precision, widen, working_dtype
 from cgd_jax.run import PyTree, Run
 from cgd_jax.stability.gain import STAND_IN, general_direction
 from cgd_jax.stability.traced_update import Point, TracedUpdate, is_counter, trace_update
 from cgd_jax.step_readings import Trial, extend_path, relative_travel, try_step
 from cgd_jax.tracing import trace
-from cgd_jax.trees import dot, largest, working_dtype
+from cgd_jax.trees import dot, largest
 
 
 class Copy(NamedTuple):
@@ -26,7 +27,7 @@ class Copy(NamedTuple):
 
     @classmethod
     def of(cls, run: Run) -> "Copy":
-        step, params = jnp.asarray(run.step, jnp.int32), widened(run.params)
+        step, params = jnp.asarray(run.step, jnp.int32), widen(run.params)
         loss = trace_loss(lambda x, step: dataclasses.replace(run, step=step).value_fn()(x), run.params, step)
         update, state = trace_update(
             run.optimizer, run.opt_state, params, lambda at: at.keywords(lambda x: loss(x, at.step))
@@ -126,7 +127,7 @@ def _no_sums(params: PyTree) -> _Sums:
 
 @jax.jit
 def _value_and_grad(loss: TracedLoss, params: PyTree, step: jax.Array) -> tuple[jax.Array, PyTree]:
-    with solver_modes():
+    with full_precision():
         value, grad = jax.value_and_grad(loss)(params, step)
     return value.astype(working_dtype(params)), grad
 
@@ -152,7 +153,7 @@ def _near(params: PyTree) -> PyTree:
 
 @jax.jit
 def _read(loss: TracedLoss, start: Point, end: PyTree, sums: _Sums, count: int) -> tuple[_Sums, jax.Array]:
-    with solver_modes():
+    with full_precision():
         step = optax.tree.sub(end, start.params)
         trial = try_step(lambda x: loss(x, start.step), start.params, start.value, start.grad, step)
         # Welford's recurrence, which keeps the digits of a small spread.

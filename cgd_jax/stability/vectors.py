@@ -8,8 +8,8 @@ solvers take few.
 import jax
 import optax
 
-from cgd_jax.curvature.packing import flatten, unflatten
 from cgd_jax.run import PyTree
+from cgd_jax.trees import flatten, unflatten
 
 
 def pack(tree: PyTree, dtype: jax.typing.DTypeLike) -> PyTree:

@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cgd_jax import trees
 from cgd_jax.run import PyTree
 
 Array = Any  # of NumPy or of JAX
@@ -94,27 +95,20 @@ def writable(tree: PyTree) -> PyTree:
 
 
 @blockwise
-def flatten(tree: PyTree) -> Array:
+def as_rows(tree: PyTree) -> Array:
     """One row of all the entries of each cell, in float32 at least."""
-    leaves = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(tree)]
+    leaves = jax.tree.leaves(tree)
     dtype = np.float64 if any(leaf.dtype == np.float64 for leaf in leaves) else np.float32
     if not isinstance(leaves[0], np.ndarray):
-        return jnp.concatenate(leaves, 1, dtype)
-    columns = sum(leaf.shape[1] for leaf in leaves)
+        return trees.flatten(leaves, 1, dtype=dtype)
+    cells, columns = len(leaves[0]), sum(math.prod(leaf.shape[1:]) for leaf in leaves)
     if len(leaves) == 1 and columns >= _FEW_COLUMNS:
-        return leaves[0].astype(dtype, copy=False)
-    out = np.empty((len(leaves[0]), columns), dtype, "F" if columns < _FEW_COLUMNS else "C")
-    return np.concatenate(leaves, 1, out, casting="unsafe")
+        return leaves[0].reshape(cells, columns).astype(dtype, copy=False)
+    out = np.empty((cells, columns), dtype, "F" if columns < _FEW_COLUMNS else "C")
+    return trees.flatten(leaves, 1, out=out, casting="unsafe")
 
 
-@blockwise
-def unflatten(flat: Array, like: PyTree) -> PyTree:
-    """The tree that `flatten` made `flat` from, with the shapes and dtypes of `like`."""
-    leaves, structure = jax.tree.flatten(like)
-    ends = np.cumsum([math.prod(leaf.shape[1:]) for leaf in leaves]).tolist()
-    parts = [flat[:, first:last] for first, last in zip([0, *ends], ends, strict=False)]
-    shaped = [part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in zip(parts, leaves, strict=True)]
-    return jax.tree.unflatten(structure, shaped)
+from_rows = blockwise(trees.unflatten)
 
 
 def largest(flat: Array) -> Array:

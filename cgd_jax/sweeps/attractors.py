@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax import trees
-from cgd_jax.run import PyTree, Run, take_step, widen
-from cgd_jax.sweeps.grid import check_steps
+from cgd_jax.checks import as_count
+from cgd_jax.precision import widen
+from cgd_jax.run import PyTree, Run, take_step
 from cgd_jax.sweeps.true_derivative import with_true_second_derivative
 
 
@@ -158,7 +159,7 @@ class Period:
     needs_whole_run: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "longest", check_steps(self.longest, "longest", least=1))
+        object.__setattr__(self, "longest", as_count("longest", self.longest))
 
     def init(self, run: Run, steps: jax.Array) -> _Recurrence:
         anchor, span, none = [run.params, *_floats(run)], jnp.minimum(self.longest, steps // 4), jnp.int32(0)

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
+from cgd_jax.checks import as_count
 from cgd_jax.run import Run
-from cgd_jax.sweeps.grid import check_steps, read_axes, read_axis, traced_values
+from cgd_jax.sweeps.grid import read_axes, read_axis, traced_values
 from cgd_jax.sweeps.outcomes import Outcome
 from cgd_jax.sweeps.sweeping import sweep_points
 
@@ -79,7 +80,7 @@ def find_boundary(
         raise ValueError(f"tolerance must be between 0 and 1, got {tolerance!r}.")
     run = functools.partial(sweep_points, make_run, steps=steps, observe=observe, progress=progress)
 
-    scanned = axes | {axis: read_axis(axis, _scan_values(bounds, check_steps(scan, "scan", least=2)))}
+    scanned = axes | {axis: read_axis(axis, _scan_values(bounds, as_count("scan", scan, least=2)))}
     values, result = traced_values(scanned[axis].labels), run(scanned, {})
     passed = _apply(test, result, list(scanned))
     slow = (result["outcome"].values == Outcome.undecided) & (test is _TESTS["converged"])

@@ -19,19 +19,19 @@ def training_of(cells: Cells) -> Any:
 
 
 def position(cells: Cells) -> Array:
-    return arrays.flatten(cells.carry.state.params)
+    return arrays.as_rows(cells.carry.state.params)
 
 
 def moved_to(cells: Cells, point: Array) -> Cells:
     """The runs with other parameters, and all else as it was."""
     state = cells.carry.state
-    return cells.replace(carry=cells.carry._replace(state=state._replace(params=arrays.unflatten(point, state.params))))
+    return cells.replace(carry=cells.carry._replace(state=state._replace(params=arrays.from_rows(point, state.params))))
 
 
 def loss_and_gradient(cells: Cells) -> tuple[Array, Array]:
     """On the batch of the next step."""
     loss, grad = cells.map(training_of(cells).loss_and_grad)
-    return loss, arrays.flatten(grad)
+    return loss, arrays.as_rows(grad)
 
 
 def at_start(cells: Cells) -> tuple[Array, Array]:
@@ -50,7 +50,7 @@ def gradient_at(cells: Cells, point: Array) -> Array:
 
 def retreat_at(cells: Cells, point: Array) -> Array:
     """The opposite of the optimiser's update, which is to a fixed point what the gradient is to a minimum."""
-    return -arrays.flatten(moved_to(cells, point).map(training_of(cells).updates))
+    return -arrays.as_rows(moved_to(cells, point).map(training_of(cells).updates))
 
 
 def epsilon(cells: Cells) -> float:

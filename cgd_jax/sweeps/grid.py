@@ -50,14 +50,6 @@ def traced_values(labels: np.ndarray) -> np.ndarray:
         return labels.astype(jax.dtypes.canonicalize_dtype({"f": float, "i": int, "u": np.uint64}[labels.dtype.kind]))
 
 
-def check_steps(steps: Any, name: str = "steps", least: int = 0) -> int:
-    """`steps` as an int. A whole float, such as 1e4, will do."""
-    whole = np.ndim(steps) == 0 and np.asarray(steps).dtype.kind in "iuf" and float(steps).is_integer()
-    if not whole or not least <= steps < 2**31:
-        raise ValueError(f"{name} must be a whole number from {least} to {2**31 - 1:,}, got {steps!r}.")
-    return int(steps)
-
-
 def check_distinct(name: str, values: np.ndarray, dtype: np.dtype, remedy: str) -> None:
     """Refuse an axis in which two different values are the same in `dtype`."""
     if values.dtype.kind != "f" or dtype.itemsize >= values.dtype.itemsize:

@@ -12,14 +12,15 @@ import numpy as np
 from jax import lax
 
 from cgd_jax import trees
+from cgd_jax.checks import as_count
+from cgd_jax.precision import full_precision, working_dtype
 from cgd_jax.run import PyTree, Run
 from cgd_jax.sweeps.engine import progress_bar
-from cgd_jax.sweeps.grid import check_steps
 from cgd_jax.sweeps.layout import check_fits, tree_bytes
 from cgd_jax.sweeps.observers import Final, Reading, own_dims, read_observers
 from cgd_jax.sweeps.stepping import State, trace_result, trace_step
 from cgd_jax.sweeps.storage import storable
-from cgd_jax.tracing import Traced, exact_products
+from cgd_jax.tracing import Traced
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -62,13 +63,13 @@ def trajectory(
 
     if not isinstance(run, Run):
         raise TypeError(f"trajectory takes a cgd_jax.Run, got {type(run).__name__}.")
-    steps, every = check_steps(steps), check_steps(every, "every", least=1)
+    steps, every = as_count("steps", steps, least=0), as_count("every", every)
     observers = read_observers(observe, {"step", "loss", "grad_norm"})
     if reductions := [name for name, observer in observers.items() if type(observer) is not Final]:
         raise TypeError(f"observe[{reductions[0]!r}] must be a plain function: a trajectory keeps every reading.")
     # As an array, the step is data and not a part of the program, so a continued run compiles nothing.
     start = dataclasses.replace(run, step=jnp.asarray(run.step, jnp.int32))
-    with exact_products():
+    with full_precision(unless_chosen=True):
         state, train, closure = trace_step(start)
         readings = {name: trace_result(name, observer, start, state, None) for name, observer in observers.items()}
     recorder = _Recorder(train, tuple((name, read) for name, (read, _) in readings.items()))
@@ -94,7 +95,7 @@ class _Recorder:
     @property
     def row(self) -> dict[str, jax.ShapeDtypeStruct]:
         _, loss, grad, _ = self.train.out_shapes
-        dtype = trees.working_dtype(grad)
+        dtype = working_dtype(grad)
         shapes = {name: read.out_shapes for name, read in self.readings}
         return {"loss": loss, "grad_norm": jax.ShapeDtypeStruct((), dtype), **shapes}
 

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cgd_jax.run import PyTree, Run, widen
-from cgd_jax.sweeps.grid import check_steps
+from cgd_jax.checks import as_count
+from cgd_jax.precision import widen
+from cgd_jax.run import PyTree, Run
 from cgd_jax.tracing import is_key
 
 Reading = Callable[[Run], Any]
@@ -135,7 +136,7 @@ class History(Final):
     needs_whole_run = True
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "every", check_steps(self.every, "every", least=1))
+        object.__setattr__(self, "every", as_count("every", self.every))
 
     def init(self, run: Run, steps: jax.Array) -> PyTree:
         # A short ring buffer, which the engine empties. The whole history would be copied in every round.

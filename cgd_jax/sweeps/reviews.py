@@ -128,4 +128,4 @@ def _watch(value: Array, old: Watched, rounding: float) -> tuple[Watched, Array]
 def _optimizer_floats(cells: Cells) -> Array | None:
     leaves = jax.tree.leaves(cells.carry.state.opt_state)
     floats = [leaf for leaf in leaves if leaf.size and jnp.issubdtype(leaf.dtype, jnp.floating)]
-    return arrays.flatten(floats) if floats and flat_runs.training_of(cells).stops_at_rest else None
+    return arrays.as_rows(floats) if floats and flat_runs.training_of(cells).stops_at_rest else None

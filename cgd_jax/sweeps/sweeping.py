@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import numpy as np
 
+from cgd_jax.checks import as_count
 from cgd_jax.run import Run
 from cgd_jax.sweeps import hosts
 from cgd_jax.sweeps.checkpoint import Checkpoint
 from cgd_jax.sweeps.datasets import OUTPUTS, check_shapes, extra_dims, to_dataset
 from cgd_jax.sweeps.engine import GridJob, progress_bar
-from cgd_jax.sweeps.grid import Axis, check_steps, read_axes, traced_values
+from cgd_jax.sweeps.grid import Axis, read_axes, traced_values
 from cgd_jax.sweeps.layout import check_fits, tree_bytes
 from cgd_jax.sweeps.observers import Observer, read_observers
 from cgd_jax.sweeps.outcomes import last_span
@@ -91,7 +92,7 @@ def sweep_points(
     progress: bool | None = None,
 ) -> "xr.Dataset":
     """`sweep`, where `make_run` also takes the `pointwise` settings, which have a value at each point of the grid."""
-    steps, lengths = check_steps(steps), [len(axis.labels) for axis in axes.values()]
+    steps, lengths = as_count("steps", steps, least=0), [len(axis.labels) for axis in axes.values()]
     if clashes := [name for name in axes if name in OUTPUTS]:
         raise ValueError(f"Axis {clashes[0]!r} has the name of an output. Rename it: the outputs are {OUTPUTS}.")
     observers = read_observers(observe, {*OUTPUTS, *axes})

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree
 from cgd_jax.sweeps.backends import TESTED_JAX_VERSIONS, Backend, ScalarBackend, VmapBackend, compiler_options
 from cgd_jax.sweeps.kernels import Kernel, TileFunction
 from cgd_jax.sweeps.program import CellFunction, Program
 from cgd_jax.sweeps.scalars import expand
-from cgd_jax.tracing import array_digest, exact_products, is_key, trace
+from cgd_jax.tracing import array_digest, is_key, trace
 
 _COUNT = jax.ShapeDtypeStruct((), jnp.int32)
 # Compiling takes about a millisecond for each scalar operation. Above this many, only a long job repays it.
@@ -47,7 +48,7 @@ class TileProgram:
             self._typed = jax.tree.map(jax.typeof, cell := jax.tree.map(jnp.asarray, program.start(data, values)))
             return tuple(map(_raw, cell))
 
-        with exact_products():
+        with full_precision(unless_chosen=True):
             self._start = trace(start, data, values)
         self.constants, self.carry = self._start[0].out_shapes
         self._step = self._trace(lambda *cell: _raw(program.step(*cell)))
@@ -111,7 +112,7 @@ class TileProgram:
             def one(constants: PyTree, carry: PyTree, step: jax.Array) -> PyTree:
                 return function(*self._typed_cell(merge(shared, constants), carry), step)
 
-            with exact_products():
+            with full_precision(unless_chosen=True):
                 return None, jax.vmap(one)(*own)
 
         shared, own = partition(self.varies[0], self.constants)
@@ -143,7 +144,7 @@ class TileProgram:
         return None if graph is None else ScalarBackend(graph, self._step[1], self.varies, self.platform)
 
     def _trace(self, function: CellFunction) -> Any:
-        with exact_products():
+        with full_precision(unless_chosen=True):
             typed = lambda constants, carry, step: function(*self._typed_cell(constants, carry), step)  # noqa: E731
             return trace(typed, self.constants, self.carry, _COUNT)
 

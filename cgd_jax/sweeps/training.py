@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cgd_jax import trees
+from cgd_jax.precision import full_precision, working_dtype
 from cgd_jax.run import PyTree, Run
 from cgd_jax.sweeps import outcomes, reviews
 from cgd_jax.sweeps.cells import Cells
@@ -15,7 +15,7 @@ from cgd_jax.sweeps.observers import History, Observer
 from cgd_jax.sweeps.program import CellFunction, Log, Round
 from cgd_jax.sweeps.replay import replay
 from cgd_jax.sweeps.stepping import State, Stepped, trace_result, trace_step, trace_update
-from cgd_jax.tracing import Traced, exact_products, trace
+from cgd_jax.tracing import Traced, trace
 
 
 class Closures(NamedTuple):
@@ -84,7 +84,7 @@ class Training:
             )
             return closures, carry
 
-        with exact_products():
+        with full_precision(unless_chosen=True):
             traced, data = trace(setup, dict(values), jax.ShapeDtypeStruct((), jnp.int32))
         may_stop = not found["timed"] if stop_early is None else bool(stop_early)
         stops_at_rest = may_stop and not any(observer.needs_whole_run for observer in observers.values())
@@ -116,7 +116,7 @@ class Training:
 
     def output_shapes(self, shapes_of: Callable[[CellFunction], PyTree]) -> dict[str, jax.ShapeDtypeStruct]:
         stepped = self.train.out_shapes
-        dtypes = {"outcome": jnp.int8, "steps": jnp.int32, "grad_norm": trees.working_dtype(stepped.grad)}
+        dtypes = {"outcome": jnp.int8, "steps": jnp.int32, "grad_norm": working_dtype(stepped.grad)}
         shapes = {name: jax.ShapeDtypeStruct((), dtype) for name, dtype in dtypes.items()}
         return (
             shapes

@@ -1,0 +1,62 @@
+"""Errors for bad arguments, raised before anything is compiled."""
+
+from typing import Any
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+PyTree = Any
+
+_MOST = 2**31 - 1  # Counters are int32.
+
+
+def as_count(name: str, value: float, least: int = 1) -> int:
+    """`value` as an int. A whole float, such as 1e4, will do."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be known before tracing. In a sweep, wrap its axis in cgd_jax.Static.")
+    if np.ndim(value) != 0 or not (type(value) is int or np.asarray(value).dtype.kind in "iuf"):
+        raise TypeError(f"{name} must be a whole number, got {value!r}.")
+    if not float(value).is_integer():
+        raise ValueError(f"{name} must be a whole number, got {value}.")
+    if not least <= int(value) <= _MOST:
+        raise ValueError(
+            f"{name} must be {f'at least {least}' if value < least else f'at most {_MOST:,}'}, got {value}."
+        )
+    return int(value)
+
+
+def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
+    """Refuse a value that is not among the choices."""
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {choices}, got {value!r}.")
+
+
+def check_finite(name: str, tree: PyTree) -> None:
+    """Refuse anything but finite real numbers. Traced values and schedules cannot be seen yet."""
+    for leaf in jax.tree.leaves(tree, is_leaf=lambda node: node is None and node is tree):
+        if isinstance(leaf, jax.core.Tracer) or callable(leaf):
+            continue
+        if np.asarray(leaf).dtype.kind in "OSUc":
+            raise TypeError(f"{name} must be made of real numbers, got {leaf!r}.")
+        if not np.isfinite(leaf).all():
+            raise ValueError(f"{name} must be finite, got {leaf}.")
+
+
+def check_like(name: str, tree: PyTree, like: PyTree, of: str = "the parameters", *, leading_axes: int = 0) -> None:
+    """Refuse a pytree that, but for its leading axes, has other leaves or shapes than `like`."""
+    if difference := shape_difference(tree, like, leading_axes):
+        raise ValueError(f"{name} must be a pytree like {of}. {difference}")
+
+
+def shape_difference(tree: PyTree, like: PyTree, leading_axes: int = 0) -> str:
+    """Where the two trees differ in structure or in a leaf's shape. Empty if they do not."""
+    leading = next((jnp.shape(leaf)[:leading_axes] for leaf in jax.tree.leaves(tree)), ())
+    found = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(np.shape(leaf), float), tree)
+    wanted = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leading + np.shape(leaf), float), like)
+    try:
+        chex.assert_trees_all_equal_shapes(found, wanted)
+    except AssertionError as error:
+        return str(error)
+    return ""
