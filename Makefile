@@ -12,10 +12,10 @@ export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 
 help:
 	@echo "make reproduce  Run every experiment, and write figures and data to results/"
-	@echo "make test       Run the tests, and every example and notebook"
+	@echo "make test       Run the tests and every example"
 	@echo "make lint       Check style, formatting and types"
 	@echo "make api        Rebuild docs/api.md from the docstrings"
-	@echo "ARGS goes to the program: make test ARGS='-k storage'"
+	@echo "ARGS goes to the program. ARGS=--full adds the long experiments, or the long tests and the notebooks."
 
 reproduce: $(VENV)/with-experiments
 	$(BIN)/python experiments/reproduce.py $(ARGS)

@@ -40,13 +40,12 @@ def per_leaf(name: str, value: PyTree, params: PyTree) -> PyTree:
     """Spread a number, or a tree that is a prefix of `params`, so that each leaf has an entry."""
     if any(isinstance(node, MatrixGain) for node in jax.tree.leaves(value, lambda node: isinstance(node, MatrixGain))):
         raise TypeError(f"{name} has a MatrixGain inside it. Only a whole gain, over all parameters, can be one.")
-    try:
-        spread = jax.tree.broadcast(value, params)
-    except ValueError as error:
+    if not _is_prefix(jax.tree.structure(value), jax.tree.structure(params)):
         raise ValueError(
             f"{name} must be one value or a pytree like the parameters. Its structure is "
             f"{jax.tree.structure(value)}, and theirs is {jax.tree.structure(params)}."
-        ) from error
+        )
+    spread = jax.tree.broadcast(value, params)
     for (path, leaf), entry in zip(jax.tree.leaves_with_path(params), jax.tree.leaves(spread), strict=True):
         if callable(entry):
             raise TypeError(
@@ -61,6 +60,14 @@ def per_leaf(name: str, value: PyTree, params: PyTree) -> PyTree:
                 f"of shape {wanted}.{hint}"
             )
     return spread
+
+
+def _is_prefix(outer: Any, whole: Any) -> bool:
+    """Is the tree structure `outer` that of `whole`, with leaves in place of some subtrees?"""
+    if outer.node_data() is None:
+        return True
+    same_node = outer.node_data() == whole.node_data() and len(outer.children()) == len(whole.children())
+    return same_node and all(map(_is_prefix, outer.children(), whole.children()))
 
 
 def offset_from(setpoint: PyTree, params: PyTree) -> PyTree:

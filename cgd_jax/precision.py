@@ -37,3 +37,9 @@ def working_dtype(tree: PyTree) -> jnp.dtype:
 def widen(tree: PyTree) -> PyTree:
     """`tree`, with each leaf in float32 at least."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, working_dtype(leaf)), tree)
+
+
+def underflow_level(dtype: jax.typing.DTypeLike) -> float:
+    """A decaying parameter never reaches zero: its updates underflow first, and it wanders below this size."""
+    limits = jnp.finfo(dtype)
+    return float(limits.tiny / limits.eps)

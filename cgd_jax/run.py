@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.updating import call_update, update_keywords
+from cgd_jax.checks import as_count
+from cgd_jax.updating import call_update, optimizer_gradient, update_keywords
 
 PyTree = Any
 LossFn = Callable[..., Any]
@@ -56,6 +57,8 @@ class Run:
                 "optimizer must be an optax transformation such as optax.sgd(0.1), "
                 f"got {type(self.optimizer).__name__}. The order is Run(loss_fn, params, optimizer)."
             )
+        if isinstance(self.step, int | float):
+            object.__setattr__(self, "step", as_count("step", self.step, least=0))
         object.__setattr__(self, "params", real_params(self.params))
         if self.opt_state is None:
             object.__setattr__(self, "opt_state", self.optimizer.init(self.params))
@@ -87,7 +90,7 @@ def step_and_updates(run: Run, differentiate: Callable[..., Any] = jax.value_and
     value_fn = run.value_fn()
     loss, grad = differentiate(value_fn)(run.params)
     keywords = update_keywords(value_fn, loss, grad)
-    updates, opt_state = call_update(run.optimizer, grad, run.opt_state, run.params, **keywords)
+    updates, opt_state = call_update(run.optimizer, optimizer_gradient(grad), run.opt_state, run.params, **keywords)
     params = optax.apply_updates(run.params, updates)
     return Step(dataclasses.replace(run, params=params, opt_state=opt_state, step=run.step + 1), loss, grad), updates
 

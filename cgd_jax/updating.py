@@ -13,21 +13,29 @@ PyTree = Any
 
 def update_keywords(value_fn: Callable[[PyTree], jax.Array], value: jax.Array, grad: PyTree) -> dict[str, Any]:
     """All that an optimiser of optax may ask of the loss. SAM asks for `grad_fn`, and Sophia for `obj_fn`."""
+
+    def loss(params: PyTree, *, grad_fn: Any = None, obj_fn: Any = None) -> jax.Array:
+        # optax's line searches pass on the keywords that they do not know, and refuse any that the loss does not name.
+        return value_fn(params)
+
     return {
         "value": value,
         "grad": grad,
-        "value_fn": value_fn,
+        "value_fn": loss,
         "grad_fn": lambda params, _: jax.grad(value_fn)(params),
         "obj_fn": value_fn,
     }
+
+
+def optimizer_gradient(grad: PyTree) -> PyTree:
+    """The loss's gradient as `update` takes it. Lookahead takes only that of its fast parameters."""
+    return grad.fast if isinstance(grad, optax.LookaheadParams) else grad
 
 
 def call_update(
     optimizer: optax.GradientTransformation, grad: PyTree, opt_state: PyTree, params: PyTree, /, **keywords: Any
 ) -> tuple[PyTree, PyTree]:
     """`optimizer.update(grad, opt_state, params)`, with those of `keywords` that it takes."""
-    if isinstance(params, optax.LookaheadParams):
-        grad = grad.fast
     try:
         updates, opt_state_after = _offer(optimizer.update, (grad, opt_state, params), keywords)
     except Exception as error:
@@ -51,11 +59,13 @@ def _offer(update: Callable[..., Any], args: tuple[PyTree, ...], keywords: Mappi
     try:
         return update(*args, **keywords)
     except TypeError:
-        # A wrapper hands every keyword to what it wraps, whose signature cannot be seen from here. Give
-        # fewer only if that rejects unknown ones: any other TypeError is a real fault.
+        # A wrapper, such as a chain around SAM, hands every keyword to an update whose signature cannot be seen from
+        # here. Give fewer only if an invented keyword fails too: any other TypeError is a real fault.
         for names in (("grad_fn",), ("value", "grad", "value_fn"), ()):
             fewer = {name: keywords[name] for name in names if name in keywords}
-            if _outcome(update, args, fewer) and not _outcome(update, args, fewer | {"unknown_keyword": None}):
+            if _result_shapes(update, args, fewer) and not _result_shapes(
+                update, args, fewer | {"unknown_keyword": None}
+            ):
                 return update(*args, **fewer)
         raise
 
@@ -66,7 +76,7 @@ def _other_convention(
     """Why the optimiser is refused, if it would work on another kind of gradient or of parameters."""
 
     def fits(grad: PyTree, params: PyTree) -> bool:
-        result = _outcome(optimizer.update, (grad, opt_state, params), {})
+        result = _result_shapes(optimizer.update, (grad, opt_state, params), {})
         return result is not None and _shapes(result[0]) == _shapes(params)
 
     if fits(jax.tree.map(lambda leaf: jnp.stack([leaf] * 2), grad), params):
@@ -79,7 +89,7 @@ def _other_convention(
     return None
 
 
-def _outcome(update: Callable[..., Any], args: tuple[PyTree, ...], keywords: Mapping[str, Any]) -> Any:
+def _result_shapes(update: Callable[..., Any], args: tuple[PyTree, ...], keywords: Mapping[str, Any]) -> Any:
     """The shapes that the call would return, or None if it would fail."""
     try:
         return jax.eval_shape(lambda: update(*args, **keywords))

@@ -63,7 +63,7 @@ def signal_after(how, saves):
         if next(writes) == saves:
             os.kill(os.getpid(), how)
 
-    np.savez, blocks._STRETCH_SECONDS = signalling, 1e-4
+    np.savez, blocks._CHUNK_SECONDS = signalling, 1e-4
     checkpoint._SECONDS_BETWEEN_SAVES, checkpoint._MAX_SHARE_OF_TIME_SAVING = 0.0, np.inf
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 

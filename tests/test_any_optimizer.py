@@ -59,3 +59,23 @@ def test_an_optimisers_own_type_error_is_not_hidden_by_offering_less():
 
     with pytest.raises(TypeError, match="positional"):
         take_step(Run(loss, START, optax.GradientTransformationExtraArgs(lambda _: (), update)))
+
+
+def test_a_line_search_is_traced_once_and_its_errors_are_not_blamed_on_a_keyword():
+    calls = []
+
+    def update(*args, **keywords):
+        calls.append(keywords)
+        return optax.lbfgs().update(*args, **keywords)
+
+    def fails_in_the_search(params):
+        if calls:
+            raise TypeError("the loss's own")
+        return loss(params)
+
+    counted = optax.GradientTransformationExtraArgs(optax.lbfgs().init, update)
+    jax.eval_shape(lambda: take_step(Run(loss, START, counted)).loss)
+    assert len(calls) == 1
+    calls.clear()
+    with pytest.raises(TypeError, match="the loss's own"):
+        jax.eval_shape(lambda: take_step(Run(fails_in_the_search, START, counted)).loss)

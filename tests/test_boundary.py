@@ -3,7 +3,7 @@ import numpy as np
 import optax
 import pytest
 
-from cgd_jax import Run, Static, cgd, find_boundary
+from cgd_jax import InconclusiveWarning, Run, Static, cgd, find_boundary
 
 
 def heavy_ball(eta, beta=0.0, curvature=4.0):
@@ -24,7 +24,7 @@ def test_the_critical_rate_is_bracketed_for_a_twentieth_of_a_grids_runs(dtype, p
 
 def test_interleaved_outcomes_are_counted_and_the_first_failure_is_bracketed():
     make_run = lambda c: Run(lambda x: (x - jnp.sin(c)) ** 2, 0.0, optax.sgd(0.5))
-    with pytest.warns(UserWarning, match="in turn"):
+    with pytest.warns(InconclusiveWarning, match="in turn"):
         found = find_boundary(make_run, "c", (1, 10), 1, observe={"x": lambda r: r.params}, passes=lambda r: r.x > 0)
     assert found.low <= np.pi <= found.high < np.pi * 1.001
     assert found.crossings == 3
@@ -38,7 +38,8 @@ def test_a_setting_that_cures_a_failure_is_bracketed_too():
 
 
 def test_a_range_with_no_boundary_gives_nan_even_if_its_first_runs_are_slow():
-    found = find_boundary(heavy_ball, "eta", (1e-5, 0.4), 1000, grid={"curvature": [4.0, 1e7]})
+    with pytest.warns(InconclusiveWarning, match="1 of 2 points, no run fails.*1 of 2 points, no run passes"):
+        found = find_boundary(heavy_ball, "eta", (1e-5, 0.4), 1000, grid={"curvature": [4.0, 1e7]})
     assert found.low.isnull().all()
     assert found.crossings.values.tolist() == [0, 0]
     assert found.passes_below.values.tolist() == [True, False]
@@ -52,7 +53,7 @@ def test_a_range_with_no_boundary_gives_nan_even_if_its_first_runs_are_slow():
         ({"grid": {"eta": [0.1]}}, "the one to search"),
         ({"passes": "stable"}, "passes must be"),
         ({"passes": lambda result: result.loss}, "one boolean for each run"),
-        ({"tolerance": 0}, "tolerance"),
+        ({"tol": 0}, "tol"),
         ({"scan": 1}, "scan"),
     ],
 )

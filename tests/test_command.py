@@ -192,7 +192,7 @@ def test_stability_examines_the_minimum_that_the_run_reaches_or_else_finds_one(c
         ("sweep --problem=user_model:absent --axis=eta=1", "user_model has no 'absent'"),
         ("sweep --problem=user_model:make_run --axis=curvature=1", "needs a value for lr"),
         ("sweep --problem=user_model:make_run --axis=width=1,2 --set=lr=0.1", "--static"),
-        ("sweep --problem=user_model:broken --axis=eta=1", "KeyError: 'missing' (--traceback"),
+        ("sweep --problem=user_model:broken --axis=eta=1", "KeyError at "),
         ("stability --problem=user_model:make_run --set=lr=0.1", "--rate_name"),
         ("plot absent.nc", "absent.nc"),
         ("plot user_model.py", "not a NetCDF-4 file"),

@@ -8,8 +8,8 @@ import cgd_jax
 
 PACKAGE = Path(cgd_jax.__file__).parent
 LAYERS = [
-    {"checks", "inconclusive", "precision", "memory", "updating", "run", "loops", "trees", "tracing"},
-    {"gains", "step_readings", "curvature"},
+    {"checks", "inconclusive", "precision", "memory", "updating", "run", "loops", "trees", "tracing", "jaxprs"},
+    {"gains", "true_derivative", "step_readings", "curvature"},
     {"control", "stability", "sweeps", "problems"},
     {"diagonal"},
     {"plots"},

@@ -1,5 +1,7 @@
 """The README, the pages under docs/ and the notebooks say things that run."""
 
+import functools
+import importlib
 import os
 import re
 import runpy
@@ -18,23 +20,26 @@ NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 by_name = {"ids": lambda path: path.relative_to(ROOT).as_posix()}
 
 
-def python_of(page):
+def python_of(page, without=None):
     """A page's Python blocks as one script, each on its own lines, so that a traceback points into the page."""
     text, script = page.read_text(encoding="utf-8"), ""
     for block in re.finditer(r"^ *```python\n(.*?)^ *```", text, re.MULTILINE | re.DOTALL):
-        script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + textwrap.dedent(block[1])
+        if without is None or without not in block[1]:
+            script += "\n" * (text.count("\n", 0, block.start(1)) - script.count("\n")) + textwrap.dedent(block[1])
     return script
 
 
-def skip_without_nnx(code):
-    if "nnx" in code:
-        pytest.importorskip("flax.nnx", exc_type=ImportError, reason="flax.nnx does not import with this JAX")
+@functools.cache
+def nnx_imports():
+    try:
+        return bool(importlib.import_module("flax.nnx"))
+    except ImportError:  # flax lags behind the newest JAX.
+        return False
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if python_of(page)], **by_name)
 def test_the_examples_on_a_page_run(page, tmp_path, monkeypatch):
-    script = python_of(page)
-    skip_without_nnx(script)
+    script = python_of(page, without=None if nnx_imports() else "nnx")
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
     precision = jax.config.jax_enable_x64
@@ -65,10 +70,12 @@ def test_a_notebook_is_stored_with_its_figures_and_no_warning(path):
     assert [output for output in outputs if output.output_type == "error" or output.get("name") == "stderr"] == []
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("path", NOTEBOOKS, **by_name)
 def test_a_notebook_runs_and_draws(path, tmp_path):
     notebook = nbformat.read(path, 4)
-    skip_without_nnx("".join(cell.source for cell in notebook.cells if cell.cell_type == "code"))
+    if any("nnx" in cell.source for cell in notebook.cells if cell.cell_type == "code") and not nnx_imports():
+        pytest.skip("flax.nnx does not import with this JAX")
     client = nbclient.NotebookClient(notebook, timeout=300, kernel_name="python3")
     client.execute(cwd=tmp_path, env={name: value for name, value in os.environ.items() if name != "MPLBACKEND"})
     assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))

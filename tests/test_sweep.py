@@ -256,3 +256,11 @@ def test_progress_is_shown_on_request_and_not_for_short_work(capsys):
 def test_bad_input_names_its_cause(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         sweep(**{"make_run": parabola, "grid": {"eta": [0.1]}, "steps": 10, **change})
+
+
+def test_the_axis_that_cannot_be_traced_is_named():
+    def make_run(peak, decay):
+        return Run(jnp.square, 1.0, optax.adamw(optax.warmup_cosine_decay_schedule(0, peak, 2, 9), weight_decay=decay))
+
+    with pytest.raises(TypeError, match=r"needs 'peak' as a plain number.*scale a schedule"):
+        sweep(make_run, {"peak": [0.1], "decay": [0.1]}, 1)

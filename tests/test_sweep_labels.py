@@ -91,11 +91,11 @@ def test_no_label_is_contradicted_by_a_much_longer_run(dtype, make_run):
     with np.errstate(all="ignore"):
         size = np.abs([start, end]).max((0, 2))
         stays = np.abs(tail - end[:, None]).max((1, 2)) <= 1e-2 * size
-        swing = np.ptp(tail, axis=1).max(1)
+        amplitude = np.ptp(tail, axis=1).max(1)
         upheld = {
             Outcome.converged: stays,
             Outcome.stalled: stays,
-            Outcome.periodic: (swing > 1e-4 * size) & (np.abs(tail[:, -1] - tail[:, 0]).max(1) <= 1e-3 * swing),
+            Outcome.periodic: (amplitude > 1e-4 * size) & (np.abs(tail[:, -1] - tail[:, 0]).max(1) <= 1e-3 * amplitude),
             Outcome.diverged: ~(np.abs(tail[:, -1]).max(1) < 1e6),
         }
     undecided = result.outcome.values == Outcome.undecided

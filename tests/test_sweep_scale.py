@@ -54,6 +54,7 @@ def free_address():
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
+@pytest.mark.full
 def test_unequal_hosts_far_apart_in_time_each_return_the_result_of_one_device(launch, tmp_path):
     # The second has one core, is 35 s late, gets no cell of the smallest grid, and is alone in failing at the end.
     address, options = free_address(), {"steps": 500, "more": True, "checkpoint": tmp_path / "progress"}
@@ -123,7 +124,7 @@ def test_a_run_that_never_settles_takes_few_launches_and_round_trips(resident, m
             return function(*args)
 
         monkeypatch.setattr(owner, name, counted)
-    monkeypatch.setattr("cgd_jax.sweeps.blocks._STRETCH_SECONDS", 1e6)
+    monkeypatch.setattr("cgd_jax.sweeps.blocks._CHUNK_SECONDS", 1e6)
     sweep(descent, {"eta": [1e-6, 1e-5], "k": [0.0], "optimizer": ["adam"]}, 10_000)
     assert counts == {"launch": 14, "select": 12}
 

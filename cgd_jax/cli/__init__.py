@@ -3,11 +3,16 @@
 import importlib
 import io
 import sys
+import sysconfig
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
 from absl import flags
 
 from cgd_jax.cli.options import COMMANDS, help_text, parse
+
+_PACKAGE = Path(__file__).parents[1]
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,10 +35,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if options.traceback:
             raise
-        expected = isinstance(error, ValueError | OSError | MemoryError)
-        first_line = str(error).strip().partition("\n")[0]
-        return _fail(str(error) if expected else f"{type(error).__name__}: {first_line} (--traceback shows where)", 1)
+        return _fail(_described(error), status=1)
     return 0
+
+
+def _described(error: Exception) -> str:
+    """The package's own refusals explain themselves. Any other error gets its type, and its line in the user's code."""
+    frames = traceback.extract_tb(error.__traceback__)
+    is_refusal = isinstance(error, ValueError | TypeError) and Path(frames[-1].filename).is_relative_to(_PACKAGE)
+    if is_refusal or isinstance(error, OSError | MemoryError):
+        return str(error)
+    libraries = _PACKAGE, *(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
+    places = [
+        f" at {frame.filename}:{frame.lineno}"
+        for frame in frames
+        if Path(frame.filename).is_file() and not any(map(Path(frame.filename).is_relative_to, libraries))
+    ]
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}{''.join(places[-1:])}: {first_line} (--traceback shows more)"
 
 
 def _fail(message: str, status: int) -> int:

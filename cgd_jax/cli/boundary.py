@@ -29,7 +29,7 @@ def execute(options: flags.FlagValues) -> None:
             grid=grid,
             passes=load_object(options.passes) if ":" in options.passes else options.passes,
             observe=load_object(options.observe) if options.observe else problem.observe,
-            tolerance=options.tolerance,
+            tol=options.tol,
         )
     if jax.process_index() != 0:  # Every host holds the whole result.
         return

@@ -120,7 +120,7 @@ def _define_boundary(options: flags.FlagValues) -> None:
     flags.DEFINE_string(
         "passes", "converged", "converged, bounded, or module:name of a function of a sweep's result.", options
     )
-    flags.DEFINE_float("tolerance", 1e-3, "The relative width of each bracket.", flag_values=options)
+    flags.DEFINE_float("tol", 1e-3, "The relative width of each bracket.", flag_values=options)
     flags.DEFINE_string("out", "boundary.nc", "The result file.", options)
 
 

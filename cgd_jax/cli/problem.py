@@ -57,10 +57,7 @@ def static_hint() -> Iterator[None]:
     try:
         yield
     except TracedAxisError as error:
-        raise ValueError(
-            "The problem needs a plain number where an axis gives it a traced one, as for a shape or an `if`. "
-            "Name that axis in --static."
-        ) from error
+        raise TracedAxisError(error.axes, f"add --static={','.join(error.axes)}") from error
 
 
 def load_object(reference: str) -> Any:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cgd_jax.diagonal.inputs import checked_data, checked_scales, positive
+from cgd_jax.inconclusive import warn_inconclusive
 
 TINY = 1e-300
 
@@ -65,7 +66,8 @@ def least_l1(X: Any, y: Any) -> np.ndarray:
     size = np.linalg.norm(target) or 1.0  # the solver's tolerances are absolute
     solution = linprog(np.ones(2 * rows.shape[1]), A_eq=np.hstack([rows, -rows]), b_eq=target / size)
     if not solution.success:
-        raise RuntimeError(f"The linear program for the least ℓ1 norm failed: {solution.message}")
+        warn_inconclusive(f"The linear program for the least ℓ1 norm failed: {solution.message}")
+        return np.full(rows.shape[1], np.nan)
     return size * np.subtract(*solution.x.reshape(2, -1))
 
 
@@ -106,7 +108,9 @@ def critical_rate(X: Any, y: Any, *, alpha: Any, scales: tuple[float, float] = (
 def curvatures(factor: np.ndarray, mass: np.ndarray) -> np.ndarray:
     """The Hessian's non-zero eigenvalues at a minimiser, from `RowSpace.factor` and w₊² + w₋²."""
     kernel = 2 * (factor * mass[..., None, :]) @ factor.mT
-    return kernel[..., 0] if kernel.shape[-1] == 1 else np.linalg.eigvalsh(kernel)
+    if kernel.shape[-1] == 1:
+        return kernel[..., 0]
+    return np.where(np.isnan(kernel).any(-1), np.nan, np.linalg.eigvalsh(np.nan_to_num(kernel)))
 
 
 def _flow_end_of(space: RowSpace, alpha: Any, scales: Any) -> FlowEnd:
@@ -125,6 +129,7 @@ def flow_end(rows: np.ndarray, target: np.ndarray, plus: np.ndarray, minus: np.n
     first = np.log(plus / minus)[..., None]
     h = first + np.zeros(rows.shape[-1])
     largest = np.abs(rows).max(axis=(-2, -1), initial=TINY)[..., None]
+    beta = mass = solved = np.array(False)
     for _ in range(200 + 20 * target.shape[-1]):
         level = log_product + np.abs(h)  # the logarithm of the larger square
         shortfall = -np.expm1(-2 * np.abs(h))
@@ -132,7 +137,8 @@ def flow_end(rows: np.ndarray, target: np.ndarray, plus: np.ndarray, minus: np.n
         miss = target - (rows * beta[..., None, :]).sum(axis=-1)
         missing = np.abs(miss).sum(axis=-1, keepdims=True)
         rounding = 1e-13 * np.abs(beta) + 4e-15 * mass * (np.abs(h) + np.abs(first))
-        if (missing[..., 0] <= (np.abs(rows) * rounding[..., None, :]).sum(axis=(-2, -1))).all():
+        solved = missing <= (np.abs(rows) * rounding[..., None, :]).sum(axis=(-2, -1))[..., None]
+        if solved.all():
             return FlowEnd(beta, mass)
         kernel = (rows * mass[..., None, :]) @ rows.mT
         # The ridge keeps the system solvable while fewer than n features have left the start.
@@ -142,4 +148,5 @@ def flow_end(rows: np.ndarray, target: np.ndarray, plus: np.ndarray, minus: np.n
         # A full step overshoots exponentially. No square may grow over e-fold, except towards the size of the miss.
         room = np.maximum(1, np.log(missing / largest + TINY) - 2 - log_product - np.sign(move) * h)
         h = h + move / np.maximum(1, (np.abs(move) / room).max(axis=-1, keepdims=True))
-    raise RuntimeError("Newton's method did not reach the gradient-flow limit.")
+    warn_inconclusive("Newton's method did not reach the gradient-flow limit.")
+    return FlowEnd(np.where(solved, beta, np.nan), np.where(solved, mass, np.nan))

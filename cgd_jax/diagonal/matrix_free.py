@@ -27,14 +27,14 @@ class Hessian(NamedTuple):
     diagonal: jax.Array
 
 
-class _Ascent(NamedTuple):
-    """A unit vector, its product and Rayleigh quotient, and the last slope, preconditioned slope and direction."""
+class _Iterate(NamedTuple):
+    """A unit vector v, Hv and the Rayleigh quotient, with the quotient's last gradient and search direction."""
 
     vector: jax.Array
-    image: jax.Array
+    hv: jax.Array
     value: jax.Array
-    slope: jax.Array
-    overlap: jax.Array  # of the last slope with its preconditioned self, or infinity to forget the direction
+    gradient: jax.Array
+    overlap: jax.Array  # of the last gradient with its preconditioned self, or infinity to forget the direction
     direction: jax.Array
     products: jax.Array
 
@@ -85,8 +85,10 @@ def sharpness_of_each(X: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.n
     return np.linalg.eigvalsh(hessians)[:, -1]
 
 
-def structured_hessian(X: jax.Array, powers: jax.Array, r: jax.Array, weights: Weights, eta: jax.Array) -> Hessian:
-    """η times the Hessian, given A's diagonal `powers` and the residuals. A product costs as much as a gradient."""
+def structured_hessian(
+    X: jax.Array, mean_squares: jax.Array, r: jax.Array, weights: Weights, eta: jax.Array
+) -> Hessian:
+    """η times the Hessian, given A's diagonal and the residuals. A product costs as much as a gradient."""
     rate = eta / len(X)
     g = rate * product(r, X)
     poles, v = jnp.stack([g, -g]), jnp.stack([weights.plus, -weights.minus])
@@ -95,7 +97,7 @@ def structured_hessian(X: jax.Array, powers: jax.Array, r: jax.Array, weights: W
         change = v[0] * vector[0] + v[1] * vector[1]
         return poles * vector + v * product(2 * rate * product(X, change), X)
 
-    return Hessian(times, poles + 2 * eta * powers * v * v)
+    return Hessian(times, poles + 2 * eta * mean_squares * v * v)
 
 
 def cold_start(X: jax.Array) -> jax.Array:
@@ -126,47 +128,47 @@ def top_eigenpair(
     """
     tolerance = jnp.finfo(start.dtype).eps ** 0.5
     # The largest diagonal entry is a lower bound. While the weights are small the eigenvectors are
-    # coordinates, and it is the only sign that another one has taken the lead.
+    # coordinates, and it is the only sign that another eigenvalue has become the largest.
     bound = jnp.max(hessian.diagonal)
 
-    def is_behind(state: _Ascent) -> jax.Array:
+    def below_diagonal(state: _Iterate) -> jax.Array:
         return (state.products == 1) & (state.value < bound * (1 - tolerance))
 
-    def is_unfinished(state: _Ascent) -> jax.Array:
+    def is_unfinished(state: _Iterate) -> jax.Array:
         allowed = jnp.maximum(tolerance * state.value, slack(state.value))
-        slope = state.image - state.value * state.vector
-        return is_behind(state) | (jnp.sum(slope * slope) > allowed**2)
+        gradient = state.hv - state.value * state.vector
+        return below_diagonal(state) | (jnp.sum(gradient * gradient) > allowed**2)
 
-    def climb(state: _Ascent) -> _Ascent:
-        return _line_search(hessian, _conjugate(hessian, state, bound, is_behind(state)))
+    def iterate(state: _Iterate) -> _Iterate:
+        return _line_search(hessian, _conjugate(hessian, state, bound, below_diagonal(state)))
 
     vector = start / jnp.linalg.norm(start)
-    image = hessian.times(vector)
-    state = _Ascent(vector, image, jnp.sum(vector * image), vector, jnp.full_like(bound, jnp.inf), vector, jnp.int32(1))
-    state = jax.lax.while_loop(lambda state: is_unfinished(state) & (state.products < MAX_PRODUCTS), climb, state)
+    hv = hessian.times(vector)
+    state = _Iterate(vector, hv, jnp.sum(vector * hv), vector, jnp.full_like(bound, jnp.inf), vector, jnp.int32(1))
+    state = jax.lax.while_loop(lambda state: is_unfinished(state) & (state.products < MAX_PRODUCTS), iterate, state)
     return jnp.where(state.products < MAX_PRODUCTS, state.value, jnp.nan), state.vector
 
 
-def _conjugate(hessian: Hessian, state: _Ascent, bound: jax.Array, is_behind: jax.Array) -> _Ascent:
+def _conjugate(hessian: Hessian, state: _Iterate, bound: jax.Array, below_diagonal: jax.Array) -> _Iterate:
     """The next direction by Polak and Ribière's rule, with the diagonal as preconditioner."""
-    slope = state.image - state.value * state.vector
-    scaled = slope / jnp.maximum(state.value - hessian.diagonal, 0.05 * bound)
-    momentum = jnp.maximum(jnp.sum(scaled * (slope - state.slope)) / state.overlap, 0)
-    leader = jnp.where(hessian.diagonal == bound, cold_start(slope), 0)
-    direction = jnp.where(is_behind, leader, scaled + momentum * state.direction)
+    gradient = state.hv - state.value * state.vector
+    scaled = gradient / jnp.maximum(state.value - hessian.diagonal, 0.05 * bound)
+    momentum = jnp.maximum(jnp.sum(scaled * (gradient - state.gradient)) / state.overlap, 0)
+    top_coordinate = jnp.where(hessian.diagonal == bound, cold_start(gradient), 0)
+    direction = jnp.where(below_diagonal, top_coordinate, scaled + momentum * state.direction)
     return state._replace(
-        slope=slope, overlap=jnp.where(is_behind, jnp.inf, jnp.sum(scaled * slope)), direction=direction
+        gradient=gradient, overlap=jnp.where(below_diagonal, jnp.inf, jnp.sum(scaled * gradient)), direction=direction
     )
 
 
-def _line_search(hessian: Hessian, state: _Ascent) -> _Ascent:
+def _line_search(hessian: Hessian, state: _Iterate) -> _Iterate:
     """Move to the best vector in the plane of the present one and the direction."""
-    across = state.direction - jnp.sum(state.direction * state.vector) * state.vector
-    image = hessian.times(across)
-    length = jnp.sqrt(jnp.sum(across * across))
-    coupling, far_value = jnp.sum(across * state.slope) / length, jnp.sum(across * image) / length**2
+    orthogonal = state.direction - jnp.sum(state.direction * state.vector) * state.vector
+    hv = hessian.times(orthogonal)
+    length = jnp.sqrt(jnp.sum(orthogonal * orthogonal))
+    coupling, far_value = jnp.sum(orthogonal * state.gradient) / length, jnp.sum(orthogonal * hv) / length**2
     angle = jnp.arctan2(2 * coupling, state.value - far_value) / 2
     keep, add = jnp.cos(angle), jnp.sin(angle) / length
-    vector, image = keep * state.vector + add * across, keep * state.image + add * image
-    overlap = jnp.where(keep > 0.9, state.overlap, jnp.inf)  # across a long turn, conjugacy means nothing
-    return _Ascent(vector, image, jnp.sum(vector * image), state.slope, overlap, across, state.products + 1)
+    vector, hv = keep * state.vector + add * orthogonal, keep * state.hv + add * hv
+    overlap = jnp.where(keep > 0.9, state.overlap, jnp.inf)  # A large rotation spoils conjugacy, so restart.
+    return _Iterate(vector, hv, jnp.sum(vector * hv), state.gradient, overlap, orthogonal, state.products + 1)

@@ -1,7 +1,7 @@
 """The two passes of an analysis, as programs for the sweep engine.
 
 Every run takes the first. Only the few that neither converge nor diverge repeat their second half in the
-other, so that the rest never pay for a tangent and a search for cycles.
+other, so that the rest never pay for a Lyapunov exponent and a period.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ from cgd_jax.sweeps.engine import GridJob, progress_bar
 from cgd_jax.sweeps.program import CellFunction, Log, Program, Round, round_ends
 
 MOST_PADDED = 2**14  # runs
-TINY_SIZES = (32, 2**9, MOST_PADDED)  # one sample of two features is cheap to run, and slow to compile
+CLOSED_FORM_SIZES = (32, 2**9, MOST_PADDED)  # one sample of two features is cheap to run, and slow to compile
 
 
 class Batch(NamedTuple):
@@ -44,9 +44,9 @@ class Batch(NamedTuple):
 
 
 class _Pass:
-    """What the two programs have in common: their outputs are one function of a cell."""
+    """The base of the two programs. Each computes all its outputs in one function of a cell."""
 
-    in_step = True
+    shares_counters = True
     outputs: Callable[..., dict[str, jax.Array]]
 
     @property
@@ -60,14 +60,14 @@ class _Pass:
 
 @dataclasses.dataclass(frozen=True)
 class _Descent(_Pass):
-    """A cell's memory holds its weights at the halfway point."""
+    """The first pass. Between reviews it keeps each cell's weights at the halfway point, where the second starts."""
 
-    warm: bool
+    warm_start: bool
 
     def start(self, data: Any, values: Mapping[str, jax.Array]) -> Any:
         setting, start = data[0].take(values["run"])
         weights = Weights(*jnp.broadcast_to(start, (2, setting.X.shape[1])))
-        return setting, (weights, tracking.start_record(setting, self.warm))
+        return setting, (weights, tracking.start_record(setting, self.warm_start))
 
     def step(self, constants: Setting, carry: Any, step: jax.Array) -> Any:
         weights, record = carry
@@ -99,14 +99,14 @@ class _SecondHalf(_Pass):
     def start(self, data: Any, values: Mapping[str, jax.Array]) -> Any:
         batch, steps = data
         setting, halfway = batch.take(values["run"])
-        return (setting, steps), attractor.start_watch(setting, Weights(*halfway), steps)
+        return (setting, steps), attractor.start_observing(setting, Weights(*halfway), steps)
 
-    def step(self, constants: Any, carry: attractor.Watch, step: jax.Array) -> attractor.Watch:
+    def step(self, constants: Any, carry: attractor.Observed, step: jax.Array) -> attractor.Observed:
         setting, steps = constants
-        return attractor.watch_step(setting, carry, step, steps)
+        return attractor.observe_step(setting, carry, step, steps)
 
-    def outputs(self, constants: Any, carry: attractor.Watch, step: jax.Array) -> dict[str, jax.Array]:  # pyrefly: ignore
-        return attractor.findings(constants[0], carry, step)
+    def outputs(self, constants: Any, carry: attractor.Observed, step: jax.Array) -> dict[str, jax.Array]:  # pyrefly: ignore
+        return attractor.results(constants[0], carry, step)
 
     def output_shapes(self, shapes_of: Callable[[CellFunction], Any]) -> dict[str, jax.ShapeDtypeStruct]:
         return shapes_of(self.outputs)
@@ -122,10 +122,10 @@ class _SecondHalf(_Pass):
 
 
 def run_batch(
-    batch: Batch, steps: int, warm: bool, checkpoint: str | os.PathLike[str] | None, progress: bool | None
+    batch: Batch, steps: int, warm_start: bool, checkpoint: str | os.PathLike[str] | None, progress: bool | None
 ) -> dict[str, np.ndarray]:
     """The outputs of both passes, with one row for each run. Those of the second are NaN where it was skipped."""
-    descent = _prepare(_Descent(warm), batch, sorted({*round_ends(steps), steps // 2}))
+    descent = _prepare(_Descent(warm_start), batch, sorted({*round_ends(steps), steps // 2}))
     store = None if checkpoint is None else Checkpoint(checkpoint, descent.identity() | {"model": descent.tiles.digest})
 
     def finish(job: GridJob, count: int, part: int) -> dict[str, np.ndarray]:
@@ -153,11 +153,15 @@ def _prepare(program: Program, batch: Batch, ends: list[int]) -> GridJob:
 
 def _padded(batch: Batch) -> Batch:
     """`batch` in one of a few standard shapes, filled with runs that end at once, since each shape is compiled."""
-    count, is_tiny = batch.size, tracking.is_tiny(batch.setting.X)
+    count, has_closed_form = batch.size, tracking.has_closed_form(batch.setting.X)
     if count > MOST_PADDED:
         return batch
-    size = next(size for size in TINY_SIZES if size >= count) if is_tiny else 2 ** math.ceil(math.log2(count))
+    size = (
+        next(size for size in CLOSED_FORM_SIZES if size >= count)
+        if has_closed_form
+        else 2 ** math.ceil(math.log2(count))
+    )
     X, *rest = batch.setting
     *rest, weights = (np.resize(array, (size, *array.shape[1:])) for array in (*rest, batch.weights))
     weights[count:] = np.nan
-    return Batch(Setting(np.resize(X, (size, *X.shape[1:])) if is_tiny else X, *rest), weights)
+    return Batch(Setting(np.resize(X, (size, *X.shape[1:])) if has_closed_form else X, *rest), weights)

@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from cgd_jax.diagonal.tracking import EDGE
+from cgd_jax.diagonal.tracking import CRITICAL_ETA_SHARPNESS
 from cgd_jax.sweeps.labels import Label
 
-CATAPULT_STEPS = 10  # a single throw has ηS above 2 for a few steps, and a stay at the edge for dozens
+CATAPULT_STEPS = 10  # a catapult has ηS above 2 for a few steps, and a stay at the edge for dozens
 CHAOS_LEAST_STEPS = 2000
 CHAOS_LEAST_EXPONENT = 0.05
 
@@ -23,7 +23,7 @@ class Regime(Label):
         eos_transient: Converged after passing ηS = 2, briefly or at a rate at which the flow's limit is stable.
         eos_sustained: Converged after more than 10 steps with ηS > 2, at a rate at which the flow's limit is unstable.
         periodic: On a cycle of 2 to 64 steps, over which no weight grows.
-        chaotic: A Lyapunov exponent above 0.05 in a run of 2,000 steps or more, and no weight on its way up.
+        chaotic: A Lyapunov exponent above 0.05 in a run of 2,000 steps or more, and no weight still growing.
         diverged: Some |ηr| passed 1e6.
         unstable_interpolator: Landed on r = 0 where ηS ≥ 2, which any perturbation would leave.
         least_squares: Converged to a least-squares fit, since no β gives Xβ = y.
@@ -46,33 +46,34 @@ def classify(runs: Columns, steps: int, can_interpolate: bool) -> np.ndarray:
     """Each run's regime. The first rule that holds decides."""
     settled, peak = runs["settled"], runs["peak_eta_sharpness"]
     is_chaotic = (steps >= CHAOS_LEAST_STEPS) & (runs["lyapunov"] > CHAOS_LEAST_EXPONENT) & (runs["doubled"] == 0)
+    is_brief = runs["steps_above_edge"] <= CATAPULT_STEPS
     rules = {
         Regime.diverged: runs["diverged"],
         Regime.least_squares: settled & (not can_interpolate),
         Regime.undecided: runs["converged"] & (not can_interpolate),
         Regime.unstable_interpolator: runs["converged"] & ~settled,
-        Regime.eos_sustained: settled
-        & (runs["steps_above_edge"] > CATAPULT_STEPS)
-        & (runs["flow_eta_sharpness"] > EDGE),
-        Regime.eos_transient: settled & (peak > EDGE),
-        Regime.oscillating: settled & (peak <= EDGE) & (runs["final_eta_sharpness"] > 1),
-        Regime.gf: settled & (peak <= EDGE),
+        Regime.eos_sustained: settled & ~is_brief & (runs["flow_eta_sharpness"] > CRITICAL_ETA_SHARPNESS),
+        Regime.eos_transient: settled
+        & (peak > CRITICAL_ETA_SHARPNESS)
+        & (is_brief | (runs["flow_eta_sharpness"] <= CRITICAL_ETA_SHARPNESS)),
+        Regime.oscillating: settled & (peak <= CRITICAL_ETA_SHARPNESS) & (runs["final_eta_sharpness"] > 1),
+        Regime.gf: settled & (peak <= CRITICAL_ETA_SHARPNESS),
         Regime.periodic: runs["period"] > 1,
         Regime.chaotic: is_chaotic,
     }
     return np.select(list(rules.values()), list(map(np.int8, rules)), np.int8(Regime.undecided))
 
 
-def confirmed_in_float32(runs: Columns, twins: Sequence[Columns]) -> np.ndarray:
-    """The regimes that twins at slightly different rates bear out, and `undecided` for the rest.
+def confirmed_in_float32(runs: Columns, repeats: Sequence[Columns]) -> np.ndarray:
+    """The regimes that hold when the run is repeated at slightly different rates, and `undecided` for the rest.
 
-    Near a boundary, or after a chaotic transient, rounding chooses the regime, and then the twins part ways.
+    Near a boundary, or after a chaotic transient, rounding chooses the regime, and then the repeats disagree.
     Float32 can tell no cycle, chaos or unstable point from a slow escape, so it never names those.
     """
     sure = ~np.isin(runs["regime"], [Regime.periodic, Regime.chaotic, Regime.unstable_interpolator])
-    for twin in twins:
-        same_end = np.abs(twin["beta"] - runs["beta"]).max(axis=-1) <= 0.02 * np.abs(runs["beta"]).max(axis=-1)
-        same_end &= (twin["t0"] == runs["t0"]) | (runs["peak_eta_sharpness"] <= EDGE)
-        same_escape = twin["t_conv"] == runs["t_conv"]
-        sure &= (twin["regime"] == runs["regime"]) & np.where(runs["diverged"], same_escape, same_end)
+    for repeat in repeats:
+        same_end = np.abs(repeat["beta"] - runs["beta"]).max(axis=-1) <= 0.02 * np.abs(runs["beta"]).max(axis=-1)
+        same_end &= (repeat["t0"] == runs["t0"]) | (runs["peak_eta_sharpness"] <= CRITICAL_ETA_SHARPNESS)
+        same_escape = repeat["t_conv"] == runs["t_conv"]
+        sure &= (repeat["regime"] == runs["regime"]) & np.where(runs["diverged"], same_escape, same_end)
     return np.where(sure, runs["regime"], np.int8(Regime.undecided))

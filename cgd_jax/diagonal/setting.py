@@ -11,12 +11,12 @@ from cgd_jax.run import Run, take_step
 
 
 class Setting(NamedTuple):
-    """`y` lies in the range of `X`, and `unit` is one over the size against which residuals are judged."""
+    """`y` lies in the range of `X`, and `residual_scale` is one over the size that residuals are measured against."""
 
     X: Any  # NumPy arrays on the host, with a row for each run
     y: Any
     eta: Any
-    unit: Any
+    residual_scale: Any
 
     def run(self, weights: Weights, step: jax.Array | int = 0) -> Run:
         """Gradient descent, at `weights`."""
@@ -28,8 +28,8 @@ class Setting(NamedTuple):
 
     def relative_residual(self, weights: Weights) -> jax.Array:
         """The residual at a size whose square neither overflows nor underflows."""
-        return self.unit * residual(self.X, self.y, weights)
+        return self.residual_scale * residual(self.X, self.y, weights)
 
-    def kick(self, relative: jax.Array) -> jax.Array:
+    def relative_step(self, relative: jax.Array) -> jax.Array:
         """A bound on the fraction by which a residual moves a weight in one step: |ηr| for X = (1, x), |x| ≤ 1."""
-        return self.eta / self.unit * jnp.max(jnp.abs(self.X)) * jnp.mean(jnp.abs(relative))
+        return self.eta / self.residual_scale * jnp.max(jnp.abs(self.X)) * jnp.mean(jnp.abs(relative))

@@ -14,11 +14,10 @@ from cgd_jax.diagonal.matrix_free import sharpness_of_each
 from cgd_jax.diagonal.programs import Batch, run_batch
 from cgd_jax.diagonal.regimes import classify, confirmed_in_float32
 from cgd_jax.diagonal.setting import Setting
-from cgd_jax.diagonal.tracking import EDGE, tolerance
-from cgd_jax.sweeps.attractors import underflow_noise
+from cgd_jax.diagonal.tracking import CRITICAL_ETA_SHARPNESS, tolerance
 from cgd_jax.sweeps.layout import sweep_devices
 
-FLOAT32_TWINS = (1.0, 0.999, 1.001)  # the run's rate and its twins', whose offsets are ten times the tolerance
+FLOAT32_RATE_FACTORS = (1.0, 0.999, 1.001)  # Each run is repeated at rates ten tolerances above and below its own.
 HOST_ENTRIES = 2**22
 
 
@@ -56,7 +55,7 @@ def study(
     """Every run's records and regime, one row for each cell, and the attributes that describe them."""
     steps, dtype = as_count("steps", steps, least=0), _precision(dtype)
     if dtype == np.float32:
-        problem = problem._replace(eta=np.reshape(FLOAT32_TWINS, (-1,) + (1,) * len(problem.grid)) * problem.eta)
+        problem = problem._replace(eta=np.reshape(FLOAT32_RATE_FACTORS, (-1,) + (1,) * len(problem.grid)) * problem.eta)
     # Diverged runs hold infinities, on which NumPy would remark.
     with jax.enable_x64(dtype == np.float64), np.errstate(over="ignore", invalid="ignore"):
         runs = run_batch(_batch(problem, dtype), steps, problem.is_coupled, checkpoint, progress)
@@ -67,8 +66,8 @@ def study(
         runs["flow_eta_sharpness"] = _flow_eta_sharpness(problem, runs)
         runs["regime"] = classify(runs, steps, problem.can_interpolate)
         if dtype == np.float32:
-            runs, *twins = ({name: np.split(runs[name], 3)[twin] for name in runs} for twin in range(3))
-            runs["regime"] = confirmed_in_float32(runs, twins)
+            runs, *repeats = ({name: np.split(runs[name], 3)[repeat] for name in runs} for repeat in range(3))
+            runs["regime"] = confirmed_in_float32(runs, repeats)
     attrs = {"max_steps": steps, "precision": dtype.name, "tolerance": tolerance(dtype), "scales": problem.scales}
     return runs, attrs | {"can_interpolate": int(problem.can_interpolate)}
 
@@ -91,7 +90,8 @@ def _batch(problem: Problem, dtype: np.dtype) -> Batch:
     start = np.multiply.outer(problem.alpha, problem.scales)[..., None]
     limits = np.finfo(dtype)
     for name, sizes in {"X": np.abs(problem.X).max() or 1, "y": size, "eta": problem.eta, "alpha": start}.items():
-        least, most = 100 * underflow_noise(dtype) if name == "alpha" else limits.tiny**0.5, limits.max**0.5
+        # Each is squared, and must not overflow. Only the square of α may underflow.
+        least, most = limits.tiny ** (0.9 if name == "alpha" else 0.5), limits.max**0.5
         if np.min(sizes) < least or np.max(sizes) > most:
             raise ValueError(f"The size of {name} must be from {least:.0e} to {most:.0e} in {dtype}. Rescale it.")
     rows = problem.rows
@@ -122,7 +122,7 @@ def _final_curvature(problem: Problem, runs: dict[str, np.ndarray]) -> tuple[np.
 
 def _flow_eta_sharpness(problem: Problem, runs: dict[str, np.ndarray]) -> np.ndarray:
     """ηS at the limit of gradient flow, if any run needs it to tell the two kinds of EoS apart."""
-    if not (runs["settled"] & (runs["peak_eta_sharpness"] > EDGE)).any():
+    if not (runs["settled"] & (runs["peak_eta_sharpness"] > CRITICAL_ETA_SHARPNESS)).any():
         return np.full(len(runs["beta"]), np.nan)
     plus, minus = problem.scales
     mass = flow_end(problem.factor, problem.target, plus * problem.alpha, minus * problem.alpha).mass

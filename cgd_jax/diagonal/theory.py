@@ -23,7 +23,7 @@ def two_cycle(*, mu: Any, eta: Any) -> np.ndarray:
         >>> diagonal.two_cycle(mu=1.0, eta=1.1).round(4)
         array([ 0.2456, -0.3365])
     """
-    k = _step_size(mu, eta)
+    k = _eta_mu(mu, eta)
     root = np.sqrt(_only((k - 1) * (k + 3), k > 1))
     return np.stack([1 - k + root, 1 - k - root], axis=-1) * (np.sign(mu) / (2 * np.asarray(eta)))[..., None]
 
@@ -38,8 +38,8 @@ def error_exponent(*, x: Any, mu: Any, eta: Any) -> np.ndarray:
         >>> print(f"{diagonal.error_exponent(x=0.5, mu=1.0, eta=0.3):.3f}")
         0.935
     """
-    k = _step_size(mu, eta)
-    return _head_start(_weaker_feature(x), _only(k, (k > 0) & (k < 1)))
+    k = _eta_mu(mu, eta)
+    return _second_feature_exponent(_weaker_feature(x), _only(k, (k > 0) & (k < 1)))
 
 
 def error_floor(*, x: Any, mu: Any, eta: Any) -> np.ndarray:
@@ -52,7 +52,7 @@ def error_floor(*, x: Any, mu: Any, eta: Any) -> np.ndarray:
         >>> print(f"{diagonal.error_floor(x=0.5, mu=1.0, eta=1.1):.3f}")
         0.407
     """
-    x, k = _weaker_feature(x), _step_size(mu, eta)
+    x, k = _weaker_feature(x), _eta_mu(mu, eta)
     return _only(np.hypot(1, x) * np.maximum(k - 1, 0) / (np.asarray(eta) * x * (1 - x)), k * x <= 1)
 
 
@@ -68,9 +68,9 @@ def delay_slope(*, x: Any, mu: Any, eta: Any) -> np.ndarray:
         >>> print(f"{diagonal.delay_slope(x=0.5, mu=1.0, eta=1.1):.2f}")
         33.15
     """
-    x, k = _weaker_feature(x), _step_size(mu, eta)
+    x, k = _weaker_feature(x), _eta_mu(mu, eta)
     k = _only(k, (k > 1) & (k < PERIOD_DOUBLING) & (k * x < 1))
-    return _head_start(x, k) / np.log1p((k - 1) * x * (1 - x))
+    return _second_feature_exponent(x, k) / np.log1p((k - 1) * x * (1 - x))
 
 
 def largest_stable_rate(*, x: Any, mu: Any) -> np.ndarray:
@@ -86,7 +86,7 @@ def largest_stable_rate(*, x: Any, mu: Any) -> np.ndarray:
         return 1 / (np.abs(finite("mu", mu)) * np.where(x == 0, 1, np.minimum(x, 1)))
 
 
-def _step_size(mu: Any, eta: Any) -> np.ndarray:
+def _eta_mu(mu: Any, eta: Any) -> np.ndarray:
     return np.abs(finite("mu", mu)) * positive("eta", eta)
 
 
@@ -95,7 +95,7 @@ def _weaker_feature(x: Any) -> np.ndarray:
     return _only(x, (x > 0) & (x < 1))
 
 
-def _head_start(x: np.ndarray, k: np.ndarray) -> np.ndarray:
+def _second_feature_exponent(x: np.ndarray, k: np.ndarray) -> np.ndarray:
     """The power of α to which β₂ has grown by the time that β₁ is of order one."""
     return 2 * (1 - np.log1p(k * x) / np.log1p(k))
 

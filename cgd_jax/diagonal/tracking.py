@@ -9,8 +9,8 @@ from cgd_jax.diagonal import matrix_free, rank_one
 from cgd_jax.diagonal.model import Weights, residual
 from cgd_jax.diagonal.setting import Setting
 
-EDGE = 2.0  # of η·sharpness
-DIVERGED_KICK = 1e6
+CRITICAL_ETA_SHARPNESS = 2.0  # the edge of stability
+DIVERGED_STEP = 1e6
 
 
 def tolerance(dtype: Any) -> float:
@@ -29,7 +29,7 @@ class Record(NamedTuple):
         steps_to_tol: One more than the last step with a residual above the tolerance.
         t0: The last step, up to `steps_to_tol`, whose residual had not changed sign.
         eigenvectors: Those of the last two steps, older first. An oscillating run is nearest to the older.
-        powers: Each feature's mean square, kept because XLA would compute it at every step.
+        mean_squares: Each feature's mean square, kept because XLA would compute it at every step.
     """
 
     residual: jax.Array
@@ -39,15 +39,15 @@ class Record(NamedTuple):
     steps_to_tol: jax.Array
     t0: jax.Array
     eigenvectors: tuple[jax.Array, ...]
-    powers: Any
+    mean_squares: Any
 
 
-def start_record(setting: Setting, warm: bool) -> Record:
-    """An empty record. If `warm`, each search for the sharpness starts from an earlier one's result."""
+def start_record(setting: Setting, warm_start: bool) -> Record:
+    """An empty record. If `warm_start`, each search for the sharpness starts from an earlier one's result."""
     zero = jnp.zeros_like(setting.eta)
-    eigenvectors = (matrix_free.cold_start(setting.X),) * 2 if warm and not is_tiny(setting.X) else ()
-    powers = None if is_tiny(setting.X) else jnp.mean(setting.X**2, axis=0)
-    return Record(jnp.zeros_like(setting.y), zero, zero, zero, zero, zero, eigenvectors, powers)
+    eigenvectors = (matrix_free.cold_start(setting.X),) * 2 if warm_start and not has_closed_form(setting.X) else ()
+    mean_squares = None if has_closed_form(setting.X) else jnp.mean(setting.X**2, axis=0)
+    return Record(jnp.zeros_like(setting.y), zero, zero, zero, zero, zero, eigenvectors, mean_squares)
 
 
 def observe(setting: Setting, record: Record, weights: Weights, t: jax.Array) -> Record:
@@ -60,8 +60,10 @@ def observe(setting: Setting, record: Record, weights: Weights, t: jax.Array) ->
     return record._replace(
         residual=relative,
         peak=jnp.maximum(record.peak, value),
-        t_conv=jnp.where(value > EDGE, t + 1, record.t_conv),
-        steps_above_edge=jnp.where(value > EDGE, record.steps_above_edge + 1, record.steps_above_edge),
+        t_conv=jnp.where(value > CRITICAL_ETA_SHARPNESS, t + 1, record.t_conv),
+        steps_above_edge=jnp.where(
+            value > CRITICAL_ETA_SHARPNESS, record.steps_above_edge + 1, record.steps_above_edge
+        ),
         steps_to_tol=jnp.where(is_small, record.steps_to_tol, t + 1),
         t0=jnp.where(keeps_sign, t, record.t0),
         eigenvectors=eigenvectors,
@@ -70,8 +72,8 @@ def observe(setting: Setting, record: Record, weights: Weights, t: jax.Array) ->
 
 def summary(setting: Setting, record: Record, t: jax.Array) -> dict[str, jax.Array]:
     """The results of a run that ends at step `t`. More steps would not change one that has settled or diverged."""
-    # Past this kick the weights grow faster than exponentially, so no step needs to look for it.
-    diverged = ~(setting.kick(record.residual) <= DIVERGED_KICK)
+    # Past a step of this relative size the weights grow faster than exponentially, so no step needs to look for it.
+    diverged = ~(setting.relative_step(record.residual) <= DIVERGED_STEP)
     converged = ~diverged & (record.steps_to_tol <= t)
     return {
         "diverged": diverged,
@@ -85,7 +87,7 @@ def summary(setting: Setting, record: Record, t: jax.Array) -> dict[str, jax.Arr
     }
 
 
-def is_tiny(X: Any) -> bool:
+def has_closed_form(X: Any) -> bool:
     """Whether the sharpness has the closed form of `rank_one`."""
     return X.shape[-2] == 1 and X.shape[-1] <= rank_one.MOST_FEATURES
 
@@ -93,16 +95,20 @@ def is_tiny(X: Any) -> bool:
 def _read_sharpness(setting: Setting, record: Record, weights: Weights) -> tuple[jax.Array, tuple[jax.Array, ...]]:
     """η·sharpness, precise where it is near 2 or may be the peak, and the next searches' starts."""
     r = residual(setting.X, setting.y, weights)
-    if is_tiny(setting.X):
-        return rank_one.top_estimate(rank_one.rank_one_hessian(setting.X[0], r[0], weights, setting.eta), EDGE), ()
+    if has_closed_form(setting.X):
+        return rank_one.top_estimate(
+            rank_one.rank_one_hessian(setting.X[0], r[0], weights, setting.eta), CRITICAL_ETA_SHARPNESS
+        ), ()
 
     def slack(value: jax.Array) -> jax.Array:
         """A value that is far from both the peak and the edge changes no result."""
-        margin = jnp.minimum(record.peak - value, jnp.where(value > EDGE, jnp.inf, EDGE - value))
+        margin = jnp.minimum(
+            record.peak - value, jnp.where(value > CRITICAL_ETA_SHARPNESS, jnp.inf, CRITICAL_ETA_SHARPNESS - value)
+        )
         # The error is the square of the residual over the gap, so this much is precise to about 1e-8.
         return jnp.maximum(0.01 * margin, 4 * jnp.finfo(r.dtype).eps ** (1 / 3) * value)
 
     start = record.eigenvectors[0] if record.eigenvectors else matrix_free.cold_start(setting.X)
-    hessian = matrix_free.structured_hessian(setting.X, record.powers, r, weights, setting.eta)
+    hessian = matrix_free.structured_hessian(setting.X, record.mean_squares, r, weights, setting.eta)
     value, vector = matrix_free.top_eigenpair(hessian, start, slack)
     return value, record.eigenvectors and (record.eigenvectors[1], vector)

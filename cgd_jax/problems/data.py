@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cgd_jax.checks import as_count
 from cgd_jax.run import PyTree
 
 
@@ -27,8 +28,8 @@ def digits(train_size: int = 1280) -> tuple[Split, Split]:
     from sklearn.datasets import load_digits
 
     x, labels = (np.asarray(array) for array in load_digits(return_X_y=True))
-    if not 0 < train_size < len(x):
-        raise ValueError(f"train_size must be between 1 and {len(x) - 1}, got {train_size}.")
+    if (train_size := as_count("train_size", train_size)) >= len(x):
+        raise ValueError(f"train_size must be at most {len(x) - 1}, got {train_size}.")
     train, held_out = np.split(np.random.default_rng(0).permutation(len(x)), [train_size])
     deviation = x[train].std(axis=0)
     x = (x - x[train].mean(axis=0)) / np.where(deviation > 0, deviation, 1)
@@ -43,9 +44,7 @@ def minibatches(data: PyTree, batch_size: int) -> Callable[[jax.Array, jax.Array
     lengths = {len(leaf) for leaf in jax.tree.leaves(data)}
     if len(lengths) != 1:
         raise ValueError(f"The arrays in data must have one number of rows, got {sorted(lengths)}.")
-    if batch_size < 1:
-        raise ValueError(f"batch_size must be at least 1, got {batch_size}.")
-    (rows,) = lengths
+    (rows,), batch_size = lengths, as_count("batch_size", batch_size)
     data = jax.tree.map(jnp.asarray, data)
 
     def batch_fn(key: jax.Array, step: jax.Array) -> PyTree:

@@ -7,11 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax.checks import as_count
+
 Layers = list[dict[str, jax.Array]]
 
 
 def init_mlp(key: jax.Array, widths: Sequence[int]) -> Layers:
     """Layers from `widths[0]` inputs to `widths[-1]` outputs: weights of variance 1/fan-in, zero biases."""
+    widths = [as_count("Each width", width) for width in widths]
     keys = jax.random.split(key, len(widths) - 1)
     return [
         {"w": jax.random.normal(layer_key, (fan_in, fan_out)) / fan_in**0.5, "b": jnp.zeros(fan_out)}

@@ -13,9 +13,9 @@ import optax
 
 from cgd_jax import trees
 from cgd_jax.checks import as_count
-from cgd_jax.precision import widen
+from cgd_jax.precision import underflow_level, widen
 from cgd_jax.run import PyTree, Run, take_step
-from cgd_jax.sweeps.true_derivative import with_true_second_derivative
+from cgd_jax.true_derivative import with_true_second_derivative
 
 
 class _Tangent(NamedTuple):
@@ -108,32 +108,32 @@ def _rescaling(run: Run) -> float:
 
 
 class _Tolerances(NamedTuple):
-    """A near return settles the lag, and only close ones make it a period.
+    """A loose test of the first return proposes the period, and a strict test of every later one confirms it.
 
     With one tolerance, a run that spirals in on a 2-cycle would show period 4 on the way.
     """
 
-    near: float  # of the swing. A swing below this share of the parameters' size may be made of rounding errors
-    close: float  # of the swing
-    rest: float  # of the distance travelled
+    first_return: float  # as a share of the amplitude. Also the least amplitude that rounding cannot explain
+    every_return: float  # as a share of the amplitude
+    rest: float  # the amplitude at rest, as a share of the distance travelled
 
 
 _FLOAT64, _FLOAT32 = _Tolerances(1e-6, 1e-9, 1e-6), _Tolerances(1e-3, 2e-5, 1e-4)
 _ROUNDING_ULPS = 8
-_NUDGE = 1 / 32
+_PERTURBATION = 1 / 32
 
 
 class _Recurrence(NamedTuple):
-    """The run's returns, over its last two spans of steps, to where it was when they began."""
+    """How the run returns to a reference point, which is its state 2·`span` steps before the end."""
 
-    anchor: list[PyTree]  # the parameters, then each array of the state. Until the spans begin it is the start
-    travel: list[jax.Array]  # the furthest that each has been from its anchor
-    swing: jax.Array  # the same for the parameters, within the spans
-    miss: jax.Array  # the furthest that they have been after a whole number of periods
-    began_there: jax.Array  # they have come back to their start exactly
+    reference: list[PyTree]  # the parameters, then each array of the state. Before `first_step` it is the start
+    travel: list[jax.Array]  # the furthest that each has been from its reference
+    amplitude: jax.Array  # the same for the parameters, since `first_step`
+    return_error: jax.Array  # the furthest that they have been after a whole number of periods
+    began_on_cycle: jax.Array  # they have come back to their start exactly
     period: jax.Array  # the lag of the first return, or 0
     due: jax.Array  # the lag of the next
-    reach: tuple[PyTree, PyTree]  # each parameter's largest size in each span
+    envelope: tuple[PyTree, PyTree]  # each parameter's largest size in the first `span` steps, and in the second
     first_step: jax.Array
     span: jax.Array
 
@@ -162,82 +162,85 @@ class Period:
         object.__setattr__(self, "longest", as_count("longest", self.longest))
 
     def init(self, run: Run, steps: jax.Array) -> _Recurrence:
-        anchor, span, none = [run.params, *_floats(run)], jnp.minimum(self.longest, steps // 4), jnp.int32(0)
-        travel = [jnp.zeros_like(trees.largest(part)) for part in anchor]
-        reach, first_step = optax.tree.zeros_like(run.params), run.step + steps - 2 * span
+        reference, span, none = [run.params, *_floats(run)], jnp.minimum(self.longest, steps // 4), jnp.int32(0)
+        travel = [jnp.zeros_like(trees.largest(part)) for part in reference]
+        envelope, first_step = optax.tree.zeros_like(run.params), run.step + steps - 2 * span
         zero = travel[0]
-        return _Recurrence(anchor, travel, zero, zero, zero, none, none, (reach, reach), first_step, span)
+        return _Recurrence(reference, travel, zero, zero, zero, none, none, (envelope, envelope), first_step, span)
 
     def update(self, state: _Recurrence, run: Run) -> _Recurrence:
-        now, lag, near = [run.params, *_floats(run)], run.step - state.first_step, _tolerances(run).near
-        gaps = [trees.largest(optax.tree.sub(*pair)) for pair in zip(now, state.anchor, strict=True)]
+        now, lag, near = [run.params, *_floats(run)], run.step - state.first_step, _tolerances(run).first_return
+        gaps = [trees.largest(optax.tree.sub(*pair)) for pair in zip(now, state.reference, strict=True)]
         travel = jax.tree.map(jnp.maximum, state.travel, gaps)
         away = jnp.array([False, *(gap > near * most for gap, most in zip(gaps[1:], travel[1:], strict=True))]).any()
-        swing = jnp.where(lag > 0, jnp.maximum(state.swing, gaps[0]), 0)
-        is_first = (state.period == 0) & (lag <= state.span) & (gaps[0] < near * swing) & ~away
+        amplitude = jnp.where(lag > 0, jnp.maximum(state.amplitude, gaps[0]), 0)
+        is_first = (state.period == 0) & (lag <= state.span) & (gaps[0] < near * amplitude) & ~away
         period, is_due = jnp.where(is_first, lag, state.period), is_first | ((lag > 0) & (lag == state.due))
-        early, late = state.reach
+        early, late = state.envelope
         return state._replace(
-            anchor=optax.tree.where(lag == 0, optax.tree.cast_like(now, state.anchor), state.anchor),
+            reference=optax.tree.where(lag == 0, optax.tree.cast_like(now, state.reference), state.reference),
             travel=travel,
-            swing=swing,
-            miss=jnp.where(is_due, jnp.where(away, jnp.inf, jnp.maximum(state.miss, gaps[0])), state.miss),
-            began_there=jnp.where((lag <= 0) & (gaps[0] == 0) & (travel[0] > 0), 1, state.began_there),
+            amplitude=amplitude,
+            return_error=jnp.where(
+                is_due, jnp.where(away, jnp.inf, jnp.maximum(state.return_error, gaps[0])), state.return_error
+            ),
+            began_on_cycle=jnp.where((lag <= 0) & (gaps[0] == 0) & (travel[0] > 0), 1, state.began_on_cycle),
             period=period,
             due=jnp.where(is_due, lag + period, state.due),
-            reach=(
-                reached(early, run.params, (lag >= 0) & (lag <= state.span)),
-                reached(late, run.params, lag > state.span),
+            envelope=(
+                extend_envelope(early, run.params, (lag >= 0) & (lag <= state.span)),
+                extend_envelope(late, run.params, lag > state.span),
             ),
         )
 
     def result(self, state: _Recurrence, run: Run) -> jax.Array:
         state, limits, size = self.update(state, run), _tolerances(run), trees.largest(run.params)
         ulps = _ROUNDING_ULPS * float(jnp.finfo(size.dtype).eps)
-        rests = state.swing <= limits.rest * state.travel[0] + ulps * size
-        cycles = (state.period > 0) & (state.swing > limits.near * size)
-        cycles &= state.miss <= limits.close * state.swing + ulps * size
-        # Chaos in float32 can fall onto a short cycle, which only rounding holds it to.
-        cycles &= (state.began_there > 0) | _attracts(run, state.due - state.period, limits.near * state.swing)
+        rests = state.amplitude <= limits.rest * state.travel[0] + ulps * size
+        cycles = (state.period > 0) & (state.amplitude > limits.first_return * size)
+        cycles &= state.return_error <= limits.every_return * state.amplitude + ulps * size
+        # Chaos in float32 can fall onto a short cycle, which only rounding sustains.
+        cycles &= (state.began_on_cycle > 0) | _attracts(
+            run, state.due - state.period, limits.first_return * state.amplitude
+        )
         # A parameter may still rise by about as much as the run is still settling.
-        settling = jnp.where(rests, state.swing, state.miss) / jnp.maximum(size, state.travel[0])
-        grows = outgrows(state.reach[1], state.reach[0], 1 + 10 * (jnp.where(settling > 0, settling, 0) + ulps))
+        settling = jnp.where(rests, state.amplitude, state.return_error) / jnp.maximum(size, state.travel[0])
+        grows = exceeds_envelope(
+            state.envelope[1], state.envelope[0], 1 + 10 * (jnp.where(settling > 0, settling, 0) + ulps)
+        )
         is_whole = (state.span > 0) & (run.step >= state.first_step + 2 * state.span) & (size < jnp.inf)
         period = jnp.where(rests, 1, state.period).astype(size.dtype)
         return jnp.where(is_whole & (rests | cycles) & ~grows, period, jnp.nan)
 
 
 def _attracts(run: Run, steps: jax.Array, distance: jax.Array) -> jax.Array:
-    """Does a copy that is nudged by a small part of `distance` stay within it in size, after whole periods?"""
+    """Does a copy that is perturbed by a small part of `distance` stay within it in size, after whole periods?"""
 
     def step(taken: jax.Array, state: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         after = take_step(dataclasses.replace(run, params=state[0], opt_state=state[1], step=run.step + taken)).run
         return after.params, after.opt_state
 
     # In proportion to each entry, so that one which has died out is not revived.
-    share = _NUDGE * distance / trees.largest(run.params)
-    nudged = jax.tree.map(lambda w, z: w + (share * z * w).astype(w.dtype), run.params, trees.random_like(run.params))
-    end, _ = jax.lax.fori_loop(0, steps, step, (nudged, run.opt_state))
+    share = _PERTURBATION * distance / trees.largest(run.params)
+    perturbed = jax.tree.map(
+        lambda w, z: w + (share * z * w).astype(w.dtype), run.params, trees.random_like(run.params)
+    )
+    end, _ = jax.lax.fori_loop(0, steps, step, (perturbed, run.opt_state))
     return trees.largest(optax.tree.sub(jax.tree.map(jnp.abs, end), jax.tree.map(jnp.abs, run.params))) <= distance
 
 
-def reached(reach: PyTree, params: PyTree, counts: jax.Array) -> PyTree:
+def extend_envelope(envelope: PyTree, params: PyTree, counts: jax.Array) -> PyTree:
     """Each entry's largest size, with `params` taken in if it `counts`."""
-    return jax.tree.map(lambda most, w: jnp.where(counts & (jnp.abs(w) > most), jnp.abs(w), most), reach, params)
+    return jax.tree.map(lambda most, w: jnp.where(counts & (jnp.abs(w) > most), jnp.abs(w), most), envelope, params)
 
 
-def outgrows(params: PyTree, reach: PyTree, factor: jax.Array | float) -> jax.Array:
-    """Is some entry more than `factor` times its `reach`?"""
+def exceeds_envelope(params: PyTree, envelope: PyTree, factor: jax.Array | float) -> jax.Array:
+    """Is some entry more than `factor` times its `envelope`?"""
 
     def any_entry(w: jax.Array, most: jax.Array) -> jax.Array:
-        return jnp.any(widen(jnp.abs(w)) > factor * widen(most) + underflow_noise(widen(w).dtype))
+        return jnp.any(widen(jnp.abs(w)) > factor * widen(most) + underflow_level(widen(w).dtype))
 
-    return jax.tree.reduce(jnp.logical_or, jax.tree.map(any_entry, params, reach))
-
-
-def underflow_noise(dtype: jax.typing.DTypeLike) -> float:
-    """A dying entry never reaches zero: its updates underflow first, and it rattles about below this size."""
-    return float(jnp.finfo(dtype).tiny) ** 0.9
+    return jax.tree.reduce(jnp.logical_or, jax.tree.map(any_entry, params, envelope))
 
 
 def _tolerances(run: Run) -> _Tolerances:

@@ -19,11 +19,11 @@ BACKENDS = ("auto", "scalar", "vmap")
 # tests/test_sweep_backends.py and the sweep benchmark have passed on it.
 TESTED_JAX_VERSIONS = frozenset({"0.10.2", "0.11.2", "0.12.2"})
 
-BURST = 24
+BURST = 24  # steps that an accelerator takes without asking its host
 _UNROLLS = (24, 12, 8, 4, 2)
-# Against unroll × operations². On an H100, a step of 50 operations did best at 24, and Adam's at 4.
+# The most for unroll × operations². On an H100, a step of 50 operations did best at 24, and Adam's at 4.
 _UNROLL_BUDGET = 100_000
-_STORE_COST = 4  # of a value, in operations
+_STORE_COST = 4  # the cost of writing a value to memory, in operations
 
 Leaves = Sequence[jax.Array]
 

@@ -18,7 +18,7 @@ from cgd_jax.sweeps.cells import Cells
 from cgd_jax.sweeps.checkpoint import BlockFile
 from cgd_jax.sweeps.program import Round
 
-_STRETCH_SECONDS = 0.5  # between chances to interrupt, to save, and to move the progress bar
+_CHUNK_SECONDS = 0.5  # between chances to interrupt, to save, and to move the progress bar
 
 
 class Block:
@@ -39,9 +39,9 @@ class Block:
             show(count)
             return
         self._begin()
-        shown, stretch = 0.0, BURST
+        shown, chunk = 0.0, BURST
         while self.running.count:
-            stretch = self._advance(stretch)
+            chunk = self._advance(chunk)
             if self.step in self.ends:
                 self._review()
             done = count - self.running.count * (1 - self.step / max(1, self.ends[-1]))
@@ -70,14 +70,14 @@ class Block:
             self._keep(is_running)
 
     def _advance(self, most: int) -> int:
-        """Take up to `most` steps of the present round. Returns how many fit in the next stretch."""
+        """Take up to `most` steps of the present round. Returns how many fit in the next chunk."""
         began, first = time.perf_counter(), self.step
         rings = [log.ring(self.running.carry).shape[1] * log.every for log in self.program.logs.values()]
         self.step = min(first + min([most, *rings]), next((end for end in self.ends if end > first), first))
         self.running = self.running.advance(first, self.step)
         self._drain_logs(first)
         # Whole bursts, so that where a round is cut cannot change the rounding.
-        return BURST * max(1, int((self.step - first) * _STRETCH_SECONDS / (time.perf_counter() - began) / BURST))
+        return BURST * max(1, int((self.step - first) * _CHUNK_SECONDS / (time.perf_counter() - began) / BURST))
 
     def _review(self) -> None:
         """End a round, and set the finished cells aside."""

@@ -1,13 +1,13 @@
 """`find_boundary`: where along one axis runs begin to fail, at every point of a grid."""
 
 import functools
-import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from cgd_jax.checks import as_count
+from cgd_jax.inconclusive import warn_inconclusive
 from cgd_jax.run import Run
 from cgd_jax.sweeps.grid import read_axes, read_axis, traced_values
 from cgd_jax.sweeps.outcomes import Outcome
@@ -35,7 +35,7 @@ def find_boundary(
     grid: Mapping[str, Any] | None = None,
     passes: Literal["converged", "bounded"] | Test = "converged",
     observe: Mapping[str, Any] | None = None,
-    tolerance: float = 1e-3,
+    tol: float = 1e-3,
     scan: int = 32,
     progress: bool | None = None,
 ) -> "xr.Dataset":
@@ -53,15 +53,15 @@ def find_boundary(
         passes: "converged", "bounded" for any run that has not diverged, or a function from a sweep's
             result to an array of booleans, such as `lambda result: result.loss < 0.1`.
         observe: Further outputs for that function, as for `sweep`.
-        tolerance: The width of a bracket, relative to the smaller of its value and the range.
+        tol: The width of a bracket, relative to the smaller of its value and the range.
         scan: How many values the scan tries. A stretch that is narrower than their spacing can be missed.
         progress: Whether to show a progress bar. By default one appears after two seconds.
 
     Returns:
         A dataset over the grid. `low` and `high` are the bracket, or NaN if the range holds no boundary.
         `passes_below` says whether the runs at `low` pass, or without a bracket whether any does. `crossings`
-        counts the changes that the scan saw, after any first runs that were too slow. More than one is also
-        a warning. The attribute `runs` counts the runs at each point.
+        counts the changes that the scan saw, after any first runs that were too slow. Any count but one comes
+        with an `InconclusiveWarning`. The attribute `runs` counts the runs at each point.
 
     Example:
         >>> import optax, cgd_jax
@@ -76,8 +76,8 @@ def find_boundary(
     axes, test = read_axes(grid) if grid else {}, _read_test(passes)
     if clashes := [name for name in axes if name in (axis, *_RESULTS)]:
         raise ValueError(f"The grid's axis {clashes[0]!r} is the one to search, or has the name of a result.")
-    if not 0 < tolerance < 1:
-        raise ValueError(f"tolerance must be between 0 and 1, got {tolerance!r}.")
+    if not 0 < tol < 1:
+        raise ValueError(f"tol must be between 0 and 1, got {tol!r}.")
     run = functools.partial(sweep_points, make_run, steps=steps, observe=observe, progress=progress)
 
     scanned = axes | {axis: read_axis(axis, _scan_values(bounds, as_count("scan", scan, least=2)))}
@@ -90,23 +90,30 @@ def find_boundary(
     while True:
         middle = low / 2 + high / 2
         # A boundary at zero has no size of its own to be measured against.
-        size = np.clip(np.minimum(abs(low), abs(high)), tolerance * span * (values[0] <= 0), span)
-        wide = found & (high - low > tolerance * size) & (low < middle) & (middle < high)
+        size = np.clip(np.minimum(abs(low), abs(high)), tol * span * (values[0] <= 0), span)
+        wide = found & (high - low > tol * size) & (low < middle) & (middle < high)
         if not wide.any():
             break
         like_low = _apply(test, run(axes, {axis: np.asarray(middle)}), list(axes)) == passes_below
         low, high, runs = np.where(wide & like_low, middle, low), np.where(wide & ~like_low, middle, high), runs + 1
 
-    if several := np.sum(crossings > 1):
-        warnings.warn(
-            f"Runs pass and fail in turn along {axis} at {several} of {crossings.size} points. "
-            "The bracket is of the first failure there. See `crossings`.",
-            stacklevel=2,
-        )
+    _explain_gaps(axis, found, crossings, passes_below)
     columns = *(np.where(found, end, np.nan).astype(float) for end in (low, high)), passes_below, crossings
     variables = {name: (list(axes), column) for name, column in zip(_RESULTS, columns, strict=True)}
     coords = {name: each.labels for name, each in axes.items()}
     return xr.Dataset(variables, coords, {"axis": axis, "runs": runs, "max_steps": result.attrs["max_steps"]})
+
+
+def _explain_gaps(axis: str, found: np.ndarray, crossings: np.ndarray, passes_below: np.ndarray) -> None:
+    """One warning for all the points at which there is no single boundary."""
+    gaps = {
+        "no run fails above one that passes, so the bracket is NaN. Raise the upper bound": ~found & passes_below,
+        "no run passes, so the bracket is NaN. Widen the bounds, raise `steps`, or change `passes`": ~found
+        & ~passes_below,
+        "runs pass and fail in turn, so the bracket is of the first failure. See `crossings`": crossings > 1,
+    }
+    if texts := [f"At {points.sum()} of {found.size} points, {text}." for text, points in gaps.items() if points.any()]:
+        warn_inconclusive(f"There is no single boundary along {axis}. {' '.join(texts)}")
 
 
 def _read_test(passes: str | Test) -> Test:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from cgd_jax.sweeps.replay import as_function, called_jaxpr, interpret
+from cgd_jax.jaxprs import as_function, called_jaxpr, interpret
 from cgd_jax.sweeps.scalars import ELEMENTWISE
 from cgd_jax.tracing import Traced
 

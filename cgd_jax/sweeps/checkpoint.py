@@ -18,7 +18,7 @@ from cgd_jax.sweeps.layout import Layout
 from cgd_jax.sweeps.storage import atomic_write
 
 # Raise this when the blocks' state, or what is made of it, changes.
-_FORMAT = {"version of cgd_jax": 2}
+_FORMAT = {"version of cgd_jax": 3}
 _DESCRIPTION = "sweep.json"
 _SECONDS_BETWEEN_SAVES = 2.0
 _MAX_SHARE_OF_TIME_SAVING = 0.05
@@ -65,10 +65,10 @@ class Checkpoint:
 
     def block_file(self, part: int, number: int) -> "BlockFile":
         path = self.folder / f"block-{part}-{number}.npz"
-        return BlockFile(path, self._seal(path))
+        return BlockFile(path, self._fingerprint(path))
 
-    def _seal(self, block: Path) -> str:
-        """Ties a block's file to its name, its layout and its sweep."""
+    def _fingerprint(self, block: Path) -> str:
+        """A hash that ties a block's file to its name, its layout and its sweep."""
         layout = self.folder / f"layout-{block.name.split('-')[1]}.json"
         return hashlib.sha256(json.dumps([self._identity, layout.read_text(), block.name]).encode()).hexdigest()
 
@@ -77,7 +77,7 @@ class Checkpoint:
             if archive.testzip() is not None:
                 raise ValueError("its checksum is wrong")
             with np.load(path) as stored:
-                if stored["seal"] != self._seal(path):
+                if stored["fingerprint"] != self._fingerprint(path):
                     raise ValueError("it is from another sweep")
 
     def _first_written(self, name: str, content: dict[str, Any]) -> dict[str, Any]:
@@ -93,8 +93,8 @@ class Checkpoint:
 class BlockFile:
     """One block's progress, or its outputs once it is finished."""
 
-    def __init__(self, path: Path, seal: str) -> None:
-        self.path, self.seal, self.exists, self.is_finished = path, seal, path.exists(), False
+    def __init__(self, path: Path, fingerprint: str) -> None:
+        self.path, self.fingerprint, self.exists, self.is_finished = path, fingerprint, path.exists(), False
         self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
         if self.exists:
             with np.load(path) as stored:
@@ -117,7 +117,7 @@ class BlockFile:
         # As bytes, because NumPy's format does not know bfloat16.
         leaves = [np.asarray(leaf).ravel().view(np.uint8) for leaf in jax.tree.leaves(collect())]
         with atomic_write(self.path, overwrite=True) as temporary, temporary.open("wb") as file:
-            np.savez(file, *leaves, seal=self.seal, finished=finished)
+            np.savez(file, *leaves, fingerprint=self.fingerprint, finished=finished)
         pause = max(_SECONDS_BETWEEN_SAVES, (time.monotonic() - began) / _MAX_SHARE_OF_TIME_SAVING)
         self._next_save = time.monotonic() + pause
 
@@ -126,5 +126,7 @@ class BlockFile:
 def _named_if_damaged(path: Path, remedy: str) -> Iterator[None]:
     try:
         yield
+    except (PermissionError, MemoryError):  # Neither says anything of the file's contents.
+        raise
     except Exception as error:
         raise ValueError(f"{path} is damaged ({error}). {remedy}.") from error

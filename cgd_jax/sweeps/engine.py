@@ -13,6 +13,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
+from cgd_jax.checks import as_count, check_choice
 from cgd_jax.run import PyTree
 from cgd_jax.sweeps import hosts
 from cgd_jax.sweeps.backends import BACKENDS, Backend
@@ -63,10 +64,8 @@ class GridJob:
         backend: str = "auto",
         pointwise: Mapping[str, np.ndarray] | None = None,
     ) -> "GridJob":
-        if tile_size is not None and tile_size < 1:
-            raise ValueError(f"tile_size must be at least 1, got {tile_size}.")
-        if backend not in BACKENDS:
-            raise ValueError(f"backend must be one of {', '.join(BACKENDS)}, got {backend!r}.")
+        tile_size = None if tile_size is None else as_count("tile_size", tile_size)
+        check_choice("backend", backend, BACKENDS)
         devices, cells = sweep_devices(), math.prod(map(len, axes.values()))
         pointwise = dict(pointwise or {})
         signature = _signature((data, {name: values[0] for name, values in {**axes, **pointwise}.items()}))

@@ -1,16 +1,15 @@
-"""The training runs of a block, with each run's parameters as one row. Reviews and outcomes look through these."""
+"""The training runs of a block, with each run's parameters as one row."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from cgd_jax.sweeps import arrays
 from cgd_jax.sweeps.arrays import Array
 from cgd_jax.sweeps.cells import Cells
 
-# One batch can say nothing of a direction. A stationary point of all of them is one of their sum.
+# One batch can have no gradient along a direction that others do, so stationarity is tested on a sum of batches.
 _BATCHES = 12
 
 
@@ -34,11 +33,6 @@ def loss_and_gradient(cells: Cells) -> tuple[Array, Array]:
     return loss, arrays.as_rows(grad)
 
 
-def at_start(cells: Cells) -> tuple[Array, Array]:
-    """The loss and the gradient of the first step."""
-    return loss_and_gradient(moved_to(cells, cells.memory.start).replace(steps=0 * cells.steps))
-
-
 def gradient_at(cells: Cells, point: Array) -> Array:
     """The gradient, summed over the next few batches if there are any."""
     cells = moved_to(cells, point)
@@ -48,17 +42,11 @@ def gradient_at(cells: Cells, point: Array) -> Array:
     return total
 
 
-def retreat_at(cells: Cells, point: Array) -> Array:
-    """The opposite of the optimiser's update, which is to a fixed point what the gradient is to a minimum."""
+def negative_update_at(cells: Cells, point: Array) -> Array:
+    """Minus the optimiser's update. It is zero at a fixed point, as the gradient is at a minimum."""
     return -arrays.as_rows(moved_to(cells, point).map(training_of(cells).updates))
 
 
 def epsilon(cells: Cells) -> float:
     """The machine epsilon of the coarsest parameter."""
     return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(cells.carry.state.params))
-
-
-def underflow(flat: Array) -> float:
-    """A dying entry never reaches zero: its updates underflow first, and it rattles about below this size."""
-    limits = np.finfo(flat.dtype)
-    return float(limits.tiny / limits.eps)

@@ -101,7 +101,7 @@ class _Recorder:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _stretch(recorder: _Recorder, rows: int, thinned: bool, closures: PyTree, state: State, clock: jax.Array) -> Any:
+def _run_chunk(recorder: _Recorder, rows: int, thinned: bool, closures: PyTree, state: State, clock: jax.Array) -> Any:
     """Take the steps from `first` up to `last`, and record the one at `mark` and every `every`-th after it."""
     first, last, mark, every = clock
     closure, reading_closures = closures
@@ -132,19 +132,19 @@ def _record(
 ) -> tuple[State, dict[str, np.ndarray]]:
     """Every step goes through one compiled loop, so that where a run is cut cannot change its rounding."""
     rows = int(np.clip(_CALL_BYTES // tree_bytes(recorder.row), 1, _CALL_ROWS))
-    stretch = functools.partial(_stretch, recorder, rows, every > 1, jax.tree.map(jnp.asarray, closures))
+    chunk = functools.partial(_run_chunk, recorder, rows, every > 1, jax.tree.map(jnp.asarray, closures))
     parts, first, length = [], 0, 16
     with progress_bar(steps, "steps", progress) as bar:
         while first < steps:
             began = time.perf_counter()
             last, mark = min(steps, first + min(length, rows * every)), first + -first % every
-            state, records = stretch(state, np.array([first, last, min(mark, steps), every], np.int32))
+            state, records = chunk(state, np.array([first, last, min(mark, steps), every], np.int32))
             parts.append(
                 {name: np.array(np.asarray(array)[: len(range(mark, last, every))]) for name, array in records.items()}
             )
             bar.update(last - first)
             length = max(16, int((last - first) * _CALL_SECONDS / (time.perf_counter() - began)))
             first = last
-    _, records = stretch(state, np.array([steps, steps + 1, steps, every], np.int32))
+    _, records = chunk(state, np.array([steps, steps + 1, steps, every], np.int32))
     parts.append({name: np.asarray(array)[:1] for name, array in records.items()})
     return state, jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)

@@ -1,4 +1,4 @@
-"""What the engine runs in each cell of a grid, and when it looks at them."""
+"""What the engine runs in each cell of a grid, and when it reviews the cells, to stop those that are finished."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +14,7 @@ _SHORTEST_SPAN = 96
 
 
 class Round(NamedTuple):
-    """The stretch of steps that has just ended."""
+    """The steps between two reviews, which have just been taken."""
 
     step: int  # steps taken since the start
     span: int  # steps in this round
@@ -35,7 +35,7 @@ class Program(Protocol):
     """
 
     @property
-    def in_step(self) -> bool:
+    def shares_counters(self) -> bool:
         """Whether cells that are advanced together may share their counters."""
         ...
 

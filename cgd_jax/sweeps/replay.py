@@ -1,73 +1,38 @@
 """Evaluate a traced function for one cell of a sweep: on one device, and with no part in any other cell."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.extend import core
+from jax.interpreters.partial_eval import dce_jaxpr
 
+from cgd_jax.jaxprs import as_function, called_jaxpr, equations, interpret
 from cgd_jax.run import PyTree
 from cgd_jax.tracing import Traced, is_key
 
-_CALLS = {"jit": "jaxpr", "closed_call": "call_jaxpr", "custom_jvp_call": "call_jaxpr", "custom_vjp_call": "call_jaxpr"}
 _PLACEMENTS = ("reshard", "sharding_constraint", "mesh_cast", "device_put")
 
 
 def replay(function: Traced, closure: Sequence[Any], *args: PyTree, wanted: PyTree = True) -> PyTree:
-    """`function(closure, *args)`, less the shardings of a mesh, and safe under `vmap`.
+    """`function(closure, *args)`, without the shardings of a mesh, and safe under `vmap`.
 
     `wanted` is a prefix of the outputs. Those under a False are None, and are not computed.
     """
     jaxpr = function.jaxpr
     flags = jax.tree.leaves(jax.tree.broadcast(wanted, function.out_shapes))
     if not all(flags):
-        jaxpr = _pruned(jaxpr, [var for var, flag in zip(jaxpr.outvars, flags, strict=True) if flag])
+        # A debug callback has no outputs. It should fire in a training step, and not in a review.
+        silent = jaxpr.replace(eqns=[equation for equation in jaxpr.eqns if equation.outvars])
+        jaxpr, _ = dce_jaxpr(silent, flags, instantiate=True)
     outputs = iter(_evaluate(jaxpr, [*closure, *jax.tree.leaves(args)]))
     return jax.tree.unflatten(function.out_tree, [jnp.asarray(next(outputs)) if flag else None for flag in flags])
 
 
-def called_jaxpr(equation: Any) -> Any:
-    """The closed jaxpr that `equation` merely calls, or None."""
-    return equation.params[_CALLS[equation.primitive.name]] if equation.primitive.name in _CALLS else None
-
-
-def interpret(
-    jaxpr: Any,
-    inputs: Sequence[Any],
-    apply: Callable[[Any, list[Any]], Sequence[Any]],
-    literal: Callable[[Any, Any], Any] = lambda value, aval: jnp.asarray(value, aval.dtype),
-) -> list[Any]:
-    """The outputs of `jaxpr`, with `apply(equation, operands)` for each of its equations."""
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], inputs, strict=True))
-
-    def read(var: Any) -> Any:
-        return literal(var.val, var.aval) if isinstance(var, core.Literal) else values[var]
-
-    for equation in jaxpr.eqns:
-        values.update(zip(equation.outvars, apply(equation, list(map(read, equation.invars))), strict=True))
-    return list(map(read, jaxpr.outvars))
-
-
-def as_function(jaxpr: Any, equation: Any) -> Callable[..., list[Any]]:
-    """One equation of `jaxpr`, from its operands to its results."""
-    inputs = [core.Var(var.aval) for var in equation.invars]
-    alone = jaxpr.replace(constvars=[], invars=inputs, outvars=equation.outvars, eqns=[equation.replace(invars=inputs)])
-    return lambda *args: list(jax.core.eval_jaxpr(alone, [], *args))
-
-
-def _pruned(jaxpr: Any, outvars: list[Any]) -> Any:
-    needed, equations = {var for var in outvars if isinstance(var, core.Var)}, []
-    for equation in reversed(jaxpr.eqns):
-        if needed.intersection(equation.outvars):
-            equations.append(equation)
-            needed.update(var for var in equation.invars if isinstance(var, core.Var))
-    return jaxpr.replace(outvars=outvars, eqns=equations[::-1])
-
-
 def _evaluate(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
-    if any(_draws_with_rbg(each) or _is_on_a_mesh(each) for each in _all_equations(jaxpr)):
+    if any(_draws_with_rbg(each) or _is_on_a_mesh(each) for each in equations(jaxpr.eqns)):
         return interpret(jaxpr, inputs, functools.partial(_apply, jaxpr))
 
     def opened(equation: Any, args: list[Any]) -> list[Any]:
@@ -109,13 +74,6 @@ def _off_mesh(value: Any) -> Any:
     if isinstance(value, jax.Array):
         return jax.device_put(value, jax.local_devices()[0])
     return None if isinstance(value, jax.sharding.NamedSharding) else value
-
-
-def _all_equations(jaxpr: Any) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        yield equation
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _all_equations(inner)
 
 
 def _draws_with_rbg(equation: Any) -> bool:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cgd_jax.precision import underflow_level
 from cgd_jax.sweeps import arrays, flat_runs
 from cgd_jax.sweeps.arrays import Array, blockwise, largest
 from cgd_jax.sweeps.cells import Cells
@@ -22,7 +23,7 @@ _REST_ULPS = 8
 _NEGLIGIBLE = 1e-15
 
 
-class Watched(NamedTuple):
+class Snapshot(NamedTuple):
     """Some of the state, as it was at the last review."""
 
     value: Array
@@ -32,9 +33,11 @@ class Watched(NamedTuple):
 
 class Memory(NamedTuple):
     start: Array
-    start_size: Array
-    params: Watched
-    opt_state: Watched | None  # only if it must repeat too, before the run may stop
+    start_size: Array  # of its largest entry
+    start_loss: Array
+    start_gradient: Array  # the largest entry of the first gradient
+    params: Snapshot
+    opt_state: Snapshot | None  # only if it must repeat too, before the run may stop
     before: Array  # the parameters one review earlier
     span: Array  # the steps between the two
     repeating_since: Array  # the step, or 0 if the parameters do not repeat
@@ -42,7 +45,8 @@ class Memory(NamedTuple):
 
 
 def first_memory(cells: Cells) -> Memory:
-    return _first_memory(flat_runs.position(cells), _optimizer_floats(cells), cells.steps)
+    loss, grad = flat_runs.loss_and_gradient(cells)
+    return _first_memory(flat_runs.position(cells), loss, grad, _optimizer_floats(cells), cells.steps)
 
 
 def review(cells: Cells, ended: Round) -> tuple[Memory, Array]:
@@ -57,21 +61,22 @@ def review(cells: Cells, ended: Round) -> tuple[Memory, Array]:
         ulps * flat_runs.epsilon(cells),
         training.stops_at_rest and ended.remaining % max(1, ended.span) == 0,
         factor=_NOISY_ESCAPE_FACTOR if training.has_batches else _ESCAPE_FACTOR,
-        timed=training.timed,
+        depends_on_time=training.depends_on_time,
     )
     # A run that depends on the time can come back from far away, so only overflow ends it early.
-    if (is_last or not training.timed) and (rows := cells.select(far)).count:
+    if (is_last or not training.depends_on_time) and (rows := cells.select(far)).count:
         suspects = cells.take(rows)
-        found = _ran_away(flat_runs.loss_and_gradient(suspects), flat_runs.at_start(suspects))
+        found = _ran_away(*flat_runs.loss_and_gradient(suspects), suspects.memory)
         memory = memory._replace(ran_away=arrays.put(far, rows.index, found))
         ends = ends | memory.ran_away
     return memory, ends
 
 
 @blockwise
-def _first_memory(start: Array, floats: Array | None, zeros: Array) -> Memory:
-    params, opt_state = (None if flat is None else Watched(flat, *[largest(flat)] * 2) for flat in (start, floats))
-    return Memory(start, params.size, params, opt_state, start, zeros, zeros, zeros > 0)  # pyrefly: ignore
+def _first_memory(start: Array, loss: Array, grad: Array, floats: Array | None, zeros: Array) -> Memory:
+    params, opt_state = (None if flat is None else Snapshot(flat, *[largest(flat)] * 2) for flat in (start, floats))
+    assert params is not None
+    return Memory(start, params.size, loss, largest(grad), params, opt_state, start, zeros, zeros, zeros > 0)
 
 
 @blockwise
@@ -84,17 +89,17 @@ def _compare(
     may_stop: bool,
     *,
     factor: float,
-    timed: bool,
+    depends_on_time: bool,
 ) -> tuple[Memory, Array, Array]:
     """The new memory, which runs have overflowed or come to rest, and which are far out and not on their way back."""
     xp = arrays.namespace(params)
-    now, repeats = _watch(params, memory.params, rounding)
+    now, repeats = _snapshot_and_repeats(params, memory.params, rounding)
     at_rest, opt_state = repeats & may_stop, None
     if memory.opt_state is not None:
-        opt_state, floats_repeat = _watch(floats, memory.opt_state, rounding)
+        opt_state, floats_repeat = _snapshot_and_repeats(floats, memory.opt_state, rounding)
         at_rest &= floats_repeat
     since = repeats * xp.full_like(memory.span, ended.step)
-    if not timed:  # It stays in its cycle, whose period may not divide a later round.
+    if not depends_on_time:  # It stays in its cycle, whose period may not divide a later round.
         since = xp.where(memory.repeating_since > 0, memory.repeating_since, since)
     finite = now.size < np.inf
     # The bound is never below the factor, so that a run which starts near zero can grow.
@@ -105,24 +110,23 @@ def _compare(
 
 
 @blockwise
-def _ran_away(now: tuple[Array, Array], at_start: tuple[Array, Array]) -> Array:
-    # The loss and the slope must have grown too: a minimiser can be far away.
-    sizes = [(abs(loss.astype(grad.dtype)), largest(grad)) for loss, grad in (now, at_start)]
-    (loss, slope), (first_loss, first_slope) = sizes
-    return ~(loss <= _ESCAPE_FACTOR * first_loss) & ~(slope < first_slope)
+def _ran_away(loss: Array, grad: Array, memory: Memory) -> Array:
+    # The loss and the gradient must have grown too: a minimiser can be far away.
+    now, first = (abs(each.astype(grad.dtype)) for each in (loss, memory.start_loss))
+    return ~(now <= _ESCAPE_FACTOR * first) & ~(largest(grad) < memory.start_gradient)
 
 
-def _watch(value: Array, old: Watched, rounding: float) -> tuple[Watched, Array]:
-    """Has each entry come back, or shrunk by a negligible share of the peak?"""
+def _snapshot_and_repeats(value: Array, old: Snapshot, rounding: float) -> tuple[Snapshot, Array]:
+    """The new snapshot, and whether every entry equals the old one to rounding, or has decayed to nothing."""
     size = largest(value)
     peak = arrays.namespace(value).maximum(old.peak, size)
 
     def repeats(new: Array, old: Array, peak: Array) -> Array:
         magnitude, change = abs(new), abs(new - old)
-        dying = (magnitude <= abs(old) + flat_runs.underflow(new)) & (change <= _NEGLIGIBLE * peak[:, None])
+        dying = (magnitude <= abs(old) + underflow_level(new.dtype)) & (change <= _NEGLIGIBLE * peak[:, None])
         return (change <= rounding * magnitude) | dying | (new == old)
 
-    return Watched(value, size, peak), arrays.holds_in_every_column(repeats, value, old.value, peak)
+    return Snapshot(value, size, peak), arrays.holds_in_every_column(repeats, value, old.value, peak)
 
 
 def _optimizer_floats(cells: Cells) -> Array | None:

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from cgd_jax.sweeps.replay import called_jaxpr, interpret
+from cgd_jax.jaxprs import called_jaxpr, interpret
 from cgd_jax.tracing import Traced
 
 # Past these sizes, compiling the graph takes longer than running it saves.

@@ -16,10 +16,10 @@ from cgd_jax.sweeps.cells import Cells
 Field = Callable[[Cells, Array], Array]
 
 _ROUNDING_ULPS = 16  # a field this small is what rounding the parameters would leave
-_DIFFERENCE_STEP = 8  # in radii. The field must be nearly linear over this many
+_DIFFERENCE_STEP = 8  # × `near`. The field must be nearly linear over this distance
 _MOST_ITERATIONS = 24
-_REDUCTION = 0.1  # of the field, that a Newton step must achieve
-_FAR = 30  # radii. Between near and far there is no verdict
+_REDUCTION = 0.1  # the factor by which a Newton step must shrink the field
+_FAR = 30  # × the radius. Between near and far there is no verdict
 
 
 class Neighbourhood(NamedTuple):
@@ -31,11 +31,11 @@ class Neighbourhood(NamedTuple):
     radius: Array
 
 
-class Findings(NamedTuple):
+class ZeroSearch(NamedTuple):
     near: Array  # a zero is in the neighbourhood
     far: Array  # there is none for a long way around it
     significant: Array  # the entries of the field that no rounding of the parameters could explain
-    flat: Array  # the entries that are zero all around
+    flat: Array  # the entries that are zero throughout the neighbourhood
 
 
 class _Solver(NamedTuple):
@@ -54,16 +54,16 @@ class _Problem(NamedTuple):
     scale: Array
 
 
-def nudged(point: Array, sizes: Array, share: float, phase: float = 0.0) -> Array:
+def perturbed(point: Array, sizes: Array, share: float, phase: float = 0.0) -> Array:
     """Each entry moved by up to that `share` of its size. The shares are irregular, so that they do not cancel."""
     wave = arrays.namespace(point).cos(2.4 * arrays.namespace(point).arange(point.shape[1], dtype=point.dtype) + phase)
     return point + sizes * (share / 2 * (wave + wave / abs(wave)))
 
 
-def find_zero(field: Field, cells: Cells, around: Neighbourhood, near: float, epsilon: float) -> Findings:
-    """Where the zero of `field` is. `near` is the radius in units, before any cap."""
+def find_zero(field: Field, cells: Cells, around: Neighbourhood, near: float, epsilon: float) -> ZeroSearch:
+    """Where the zero of `field` is. `near` is the relative radius, as in `outcomes`."""
     h = _DIFFERENCE_STEP * near
-    value, *nearby = (field(cells, point) for point in (around.center, *_nudges(around, h)))
+    value, *nearby = (field(cells, point) for point in (around.center, *_perturbed_points(around, h)))
     problem, solver, significant, flat = _begin(around, value, nearby, _ROUNDING_ULPS * epsilon / h)
     for _ in range(min(_MOST_ITERATIONS, value.shape[1] + 1)):
         if not (rows := cells.select(solver.running)).count:
@@ -75,12 +75,12 @@ def find_zero(field: Field, cells: Cells, around: Neighbourhood, near: float, ep
     if (rows := cells.select(doubtful)).count:
         part, point = arrays.take((problem, point), rows.index)
         is_near = arrays.put(is_near, rows.index, _has_fallen(part, field(cells.take(rows), point)))
-    return Findings(is_near, is_far, significant, flat)
+    return ZeroSearch(is_near, is_far, significant, flat)
 
 
 @blockwise
-def _nudges(around: Neighbourhood, h: float) -> tuple[Array, Array]:
-    return nudged(around.center, abs(around.center), h), nudged(around.center, around.extent, h, phase=1.0)
+def _perturbed_points(around: Neighbourhood, h: float) -> tuple[Array, Array]:
+    return perturbed(around.center, abs(around.center), h), perturbed(around.center, around.extent, h, phase=1.0)
 
 
 @blockwise
@@ -89,7 +89,7 @@ def _begin(
 ) -> tuple[_Problem, _Solver, Array, Array]:
     xp, size = arrays.namespace(value), abs(value)
     relative, absolute = (abs(other - value) for other in nearby)
-    # This is the backward error of Oettli and Prager, with |H||x| from the two nudges.
+    # This is the backward error of Oettli and Prager, with |H||x| from the two perturbations.
     noise = share * xp.maximum(relative, absolute)
     residual = xp.where(size > noise, -value * around.unit, 0)
     scale = largest(residual)

@@ -78,7 +78,7 @@ def load_result(path: PathLike) -> "xr.Dataset":
         try:
             result = xr.load_dataset(file, engine="h5netcdf")
         except (OSError, ValueError) as error:
-            raise ValueError(f"{path} is not a NetCDF-4 file, or is damaged.") from error
+            raise ValueError(f"{path} is not a NetCDF-4 file that xarray can decode, or is damaged: {error}") from error
     version = result.attrs.get("format_version")
     if not isinstance(version, int | np.integer):
         raise ValueError(f"{path} was not written by save_result. Open it with xarray.open_dataset.")

@@ -1,5 +1,6 @@
 """`sweep`: a grid of runs, and how each ended."""
 
+import contextlib
 import functools
 import importlib
 import math
@@ -30,7 +31,15 @@ if TYPE_CHECKING:
 
 
 class TracedAxisError(TypeError):
-    """A run cannot be built from a traced axis, though it can from a plain number."""
+    """A run cannot be built while these `axes` are traced, though it can from plain numbers."""
+
+    def __init__(self, axes: list[str], remedy: str = "wrap the axis in cgd_jax.Static") -> None:
+        self.axes = axes
+        super().__init__(
+            f"The run needs {' and '.join(map(repr, axes))} as a plain number, as for a shape or an `if`, but a "
+            f"numeric axis is traced. To pass each value as it is, {remedy}. For the peak of an optax schedule, "
+            "it is faster to scale a schedule whose peak is 1: `lambda count: peak * schedule(count)`."
+        )
 
 
 def sweep(
@@ -135,21 +144,17 @@ def _trace(
     try:
         return Training.of(make_run, values, observers, stop_early)
     except (TypeError, IndexError) as error:
-        plain = {name: axis[0].item() for name, axis in axes.items()}
-        if plain and _traces(functools.partial(make_run, **plain), observers):
-            raise TracedAxisError(
-                f"The axes {list(axes)} are traced, but the run needs one as a plain number, as for a shape or an "
-                "`if`. Wrap that axis in cgd_jax.Static."
-            ) from error
+
+        def builds_with(traced: list[str]) -> bool:
+            plain = {name: axis[0].item() for name, axis in axes.items() if name not in traced}
+            with contextlib.suppress(TypeError, IndexError):
+                Training.of(functools.partial(make_run, **plain), {n: values[n] for n in traced}, observers, None)
+                return True
+            return False
+
+        if axes and builds_with([]):
+            raise TracedAxisError([name for name in axes if not builds_with([name])] or list(axes)) from error
         raise
-
-
-def _traces(make_run: Callable[[], Run], observers: Mapping[str, Observer]) -> bool:
-    try:
-        Training.of(make_run, {}, observers, None)
-    except Exception:
-        return False
-    return True
 
 
 def _open_checkpoint(path: str | os.PathLike[str], jobs: list[GridJob], axes: Mapping[str, Axis]) -> Checkpoint:

@@ -52,7 +52,7 @@ class TileProgram:
             self._start = trace(start, data, values)
         self.constants, self.carry = self._start[0].out_shapes
         self._step = self._trace(lambda *cell: _raw(program.step(*cell)))
-        self.varies = self._find_varying(program.in_step)
+        self.varies = self._find_varying(program.shares_counters)
         self.output_shapes = program.output_shapes(lambda function: self._trace(function)[0].out_shapes)
         self.carry_structure = jax.tree.structure(self._typed[1])
         # A constant that is one of the inputs, as data and axes are, need not be computed or copied.
@@ -154,13 +154,14 @@ class TileProgram:
         pairs = zip([*constants, *carry], types, strict=True)
         return structure.unflatten([wrap(leaf, dtype=like.dtype) if is_key(like) else leaf for leaf, like in pairs])
 
-    def _find_varying(self, in_step: bool) -> tuple[list[bool], list[bool]]:
+    def _find_varying(self, shares_counters: bool) -> tuple[list[bool], list[bool]]:
         (start, start_closure), (step, closure) = self._start, self._step
         data, values = map(jax.tree.leaves, self._inputs)
         constants, carry = start.depends_on([False] * (len(start_closure) + len(data)) + [True] * len(values))
         # A program may change a cell's numbers between steps. Its counters are shared while the cells keep in step.
         wider = [
-            flag or not in_step or leaf.dtype.kind not in "iub" for flag, leaf in zip(carry, self.carry, strict=True)
+            flag or not shares_counters or leaf.dtype.kind not in "iub"
+            for flag, leaf in zip(carry, self.carry, strict=True)
         ]
         carry = None
         while wider != carry:

@@ -46,7 +46,7 @@ class Training:
     train: Traced
     observers: tuple[TracedObserver, ...]
     has_batches: bool
-    timed: bool  # whether a step depends on the time, through minibatches or a counter
+    depends_on_time: bool  # through minibatches or a step counter
     stops_at_rest: bool
 
     @classmethod
@@ -80,13 +80,16 @@ class Training:
             has_counter = any(not jnp.issubdtype(leaf.dtype, jnp.inexact) for leaf in jax.tree.leaves(state))
             has_batches = run.batch_fn is not None
             found.update(
-                train=train, observers=tuple(traced), has_batches=has_batches, timed=has_batches or has_counter
+                train=train,
+                observers=tuple(traced),
+                has_batches=has_batches,
+                depends_on_time=has_batches or has_counter,
             )
             return closures, carry
 
         with full_precision(unless_chosen=True):
             traced, data = trace(setup, dict(values), jax.ShapeDtypeStruct((), jnp.int32))
-        may_stop = not found["timed"] if stop_early is None else bool(stop_early)
+        may_stop = not found["depends_on_time"] if stop_early is None else bool(stop_early)
         stops_at_rest = may_stop and not any(observer.needs_whole_run for observer in observers.values())
         return cls(traced, **found, stops_at_rest=stops_at_rest), data
 
@@ -98,9 +101,9 @@ class Training:
         return [*(function.result_digest for function in functions), str(settings)]
 
     @property
-    def in_step(self) -> bool:
+    def shares_counters(self) -> bool:
         # The runs that have come to rest are advanced together once more, to judge them.
-        return not (self.timed and self.stops_at_rest)
+        return not (self.depends_on_time and self.stops_at_rest)
 
     @property
     def logs(self) -> dict[str, Log]:
