@@ -8,14 +8,15 @@ from absl import app, flags
 from matplotlib.axes import Axes
 
 from cgd_jax import Outcome, Static, plots, sweep
+from cgd_jax.cli.counts import define_count
 from cgd_jax.problems import DigitsProblem
 
 ETAS = flags.DEFINE_multi_float("eta", [0.03, 0.1, 0.3, 1.0, 3.0, 10.0], "A learning rate")
 GAINS = flags.DEFINE_multi_float("gain", [-0.001, 0.0001, 0.001, 0.01, 0.05, 0.1, 0.2], "k1 and k2, besides 0")
-SEEDS = flags.DEFINE_integer("seeds", 5, "The runs at each rate and gain.", lower_bound=1)
-STEPS = flags.DEFINE_integer("steps", 600, "The steps of each run.", lower_bound=1)
-WIDTH = flags.DEFINE_integer("width", 32, "The hidden units.", lower_bound=1)
-BATCH_SIZE = flags.DEFINE_integer("batch_size", 32, "The rows of a minibatch.", lower_bound=1)
+SEEDS = define_count("seeds", 5, "The runs at each rate and gain.")
+STEPS = define_count("steps", 600, "The steps of each run.")
+WIDTH = define_count("width", 32, "The hidden units.")
+BATCH_SIZE = define_count("batch_size", 32, "The rows of a minibatch.")
 
 SETPOINTS = {"cgd": "Algorithm 1: the setpoint is the origin", "trailing": "The setpoint trails, a = 0.5"}
 

@@ -5,12 +5,13 @@ from absl import app, flags
 from toy_descents import descents, draw_losses, draw_paths, print_final_losses
 
 from cgd_jax import plots
+from cgd_jax.cli.counts import define_count
 from cgd_jax.problems import TOY_PROBLEMS
 
 ELLIPSE = TOY_PROBLEMS["ellipse"]
 ETA = flags.DEFINE_float("eta", ELLIPSE.learning_rate, "The learning rate.")
 GAIN = flags.DEFINE_float("gain", 0.01, "k1 and k2.")
-STEPS = flags.DEFINE_integer("steps", 100, "The steps of each run.", lower_bound=1)
+STEPS = define_count("steps", 100, "The steps of each run.")
 
 
 def main(_: list[str]) -> None:

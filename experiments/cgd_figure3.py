@@ -5,12 +5,13 @@ from absl import app, flags
 from toy_descents import descents, draw_losses, print_final_losses
 
 from cgd_jax import plots
+from cgd_jax.cli.counts import define_count
 from cgd_jax.problems import TOY_PROBLEMS
 
 SPHERE = TOY_PROBLEMS["sphere"]
 ETAS = flags.DEFINE_multi_float("eta", [0.99, 1.0, 1.01], "The learning rate of a panel")
 GAINS = flags.DEFINE_multi_float("gain", [0.05, 0.1, 0.2], "k1 and k2")
-STEPS = flags.DEFINE_integer("steps", 100, "The steps of each run.", lower_bound=1)
+STEPS = define_count("steps", 100, "The steps of each run.")
 
 
 def main(_: list[str]) -> None:

@@ -10,15 +10,16 @@ from absl import app, flags
 from matplotlib.figure import Figure
 
 from cgd_jax import plots, sweep
+from cgd_jax.cli.counts import define_count
 from cgd_jax.problems import TOY_PROBLEMS, ToyProblem
 
 MIN_ETA = flags.DEFINE_float("min_eta", 0.05, "The least learning rate.")
 MAX_ETA = flags.DEFINE_float("max_eta", 5.0, "The greatest learning rate.")
 MAX_GAIN = flags.DEFINE_float("max_gain", 1.0, "The greatest k1 = k2. The least is 0.")
-RATES = flags.DEFINE_integer("rates", 160, "How many learning rates.", lower_bound=2)
-GAINS = flags.DEFINE_integer("gains", 51, "How many gains.", lower_bound=2)
+RATES = define_count("rates", 160, "How many learning rates.", least=2)
+GAINS = define_count("gains", 51, "How many gains.", least=2)
 SHIFT = flags.DEFINE_float("shift", 1.0, "How far the minimum moves in each coordinate.")
-STEPS = flags.DEFINE_integer("steps", 2000, "The most steps of each run.", lower_bound=1)
+STEPS = define_count("steps", 2000, "The most steps of each run.")
 
 
 def outcomes(problem: ToyProblem) -> xr.Dataset:

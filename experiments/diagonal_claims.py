@@ -11,10 +11,11 @@ import xarray as xr
 from absl import app, flags
 
 from cgd_jax import Mean, Outcome, Run, Static, diagonal, plots, sweep, trajectory
+from cgd_jax.cli.counts import define_count
 
 X = flags.DEFINE_float("x", 0.5, "The sample is (1, x), where it has two features.")
-SIDE = flags.DEFINE_integer("side", 64, "The cells along each side of a map.", lower_bound=9)
-STEPS = flags.DEFINE_integer("steps", 5000, "The most steps of each run.", lower_bound=100)
+SIDE = define_count("side", 64, "The cells along each side of a map.", least=9)
+STEPS = define_count("steps", 5000, "The most steps of each run.", least=100)
 ETA = flags.DEFINE_float("eta", 1.1, "The rate of the run that shows Theorem 2's phases.")
 LOSSES = {0.0: "quadratic", 1.0: "subquadratic"}
 

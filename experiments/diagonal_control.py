@@ -14,15 +14,16 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from cgd_jax import Outcome, Run, Trailing, cgd, count_labels, diagonal, plots, stabilize, sweep
+from cgd_jax.cli.counts import define_count
 from cgd_jax.plots.style import LABEL_COLORS
 
 X = flags.DEFINE_float("x", 0.5, "The sample is (1, x).")
 GAIN = flags.DEFINE_float("gain", 0.01, "k1 = k2 of cgd, which is run with both signs.")
 TRAILING_GAIN = flags.DEFINE_float("trailing_gain", 0.1, "k1 = k2 of cgd with Trailing(0.5).")
 MAX_ETA = flags.DEFINE_float("max_eta", 3.0, "The greatest learning rate.")
-RATES = flags.DEFINE_integer("rates", 60, "How many learning rates.", lower_bound=2)
-SCALES = flags.DEFINE_integer("scales", 16, "How many initial scales.", lower_bound=2)
-STEPS = flags.DEFINE_integer("steps", 5000, "The most steps of each run.", lower_bound=1)
+RATES = define_count("rates", 60, "How many learning rates.", least=2)
+SCALES = define_count("scales", 16, "How many initial scales.", least=2)
+STEPS = define_count("steps", 5000, "The most steps of each run.")
 
 
 def error(run: Run) -> jax.Array:

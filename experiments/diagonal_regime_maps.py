@@ -7,12 +7,13 @@ import xarray as xr
 from absl import app, flags
 
 from cgd_jax import History, count_labels, diagonal, plots, sweep
+from cgd_jax.cli.counts import define_count
 
 X = flags.DEFINE_float("x", 0.5, "The sample is (1, x), where x is not an axis.")
 ALPHA = flags.DEFINE_float("alpha", 0.01, "The initial scale, where it is not an axis.")
 MAX_ETA = flags.DEFINE_float("max_eta", 2.2, "The greatest learning rate.")
-SIDE = flags.DEFINE_integer("side", 200, "The cells along each side of a map.", lower_bound=9)
-STEPS = flags.DEFINE_integer("steps", 6000, "The most steps of each run.", lower_bound=100)
+SIDE = define_count("side", 200, "The cells along each side of a map.", least=9)
+STEPS = define_count("steps", 6000, "The most steps of each run.", least=100)
 BIFURCATION_X = flags.DEFINE_float("bifurcation_x", 0.9, "The x of the bifurcation diagram.")
 
 

@@ -7,11 +7,12 @@ from absl import app, flags
 from matplotlib.figure import Figure
 
 from cgd_jax import diagonal, plots
+from cgd_jax.cli.counts import define_count
 
-SAMPLES = flags.DEFINE_integer("samples", 10, "n.", lower_bound=2)
+SAMPLES = define_count("samples", 10, "n.", least=2)
 FEATURES = flags.DEFINE_list("features", ["5", "10", "11", "20", "40"], "The values of d, each at least 2.")
-SEEDS = flags.DEFINE_integer("seeds", 6, "How many Gaussian data sets.", lower_bound=1)
-STEPS = flags.DEFINE_integer("steps", 5000, "The most steps of each run.", lower_bound=1)
+SEEDS = define_count("seeds", 6, "How many Gaussian data sets.")
+STEPS = define_count("steps", 5000, "The most steps of each run.")
 SHARES = np.array([0.5, 0.8, 0.95, 1.05, 1.1, 1.2, 1.3, 1.5])
 ALPHAS = (0.001, 0.01, 0.1)
 

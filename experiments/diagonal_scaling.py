@@ -8,12 +8,13 @@ from absl import app, flags
 from scipy.stats import linregress
 
 from cgd_jax import diagonal, plots, trajectory
+from cgd_jax.cli.counts import define_count
 
 X = flags.DEFINE_float("x", 0.5, "The sample is (1, x), with 0 < |x| < 1.")
 DELAY_ETA = flags.DEFINE_float("delay_eta", 1.1, "The rate of Figure 4.")
 SMALL_ETAS = flags.DEFINE_list("small_etas", ["0.3", "0.6", "0.9"], "Rates below 1, for Figure 5 and Theorem 1.")
 LARGE_ETAS = flags.DEFINE_list("large_etas", ["1.05", "1.1", "1.2"], "Rates above 1, for Figure 5.")
-STEPS = flags.DEFINE_integer("steps", 20_000, "The most steps of each run.")
+STEPS = define_count("steps", 20_000, "The most steps of each run.")
 
 
 def converged(eta: float | list[str], alpha: np.ndarray | float, x: float) -> xr.Dataset:

@@ -9,11 +9,12 @@ from absl import app, flags
 from matplotlib.figure import Figure
 
 from cgd_jax import count_labels, diagonal, plots, trajectory
+from cgd_jax.cli.counts import define_count
 
 X = flags.DEFINE_float("x", 0.5, "The sample is (1, x).")
 ALPHA = flags.DEFINE_float("alpha", 0.01, "The initial scale.")
-STEPS = flags.DEFINE_integer("steps", 600, "The steps that are drawn.", lower_bound=1)
-LABEL_STEPS = flags.DEFINE_integer("label_steps", 20_000, "The steps after which a run's regime is named.")
+STEPS = define_count("steps", 600, "The steps that are drawn.")
+LABEL_STEPS = define_count("label_steps", 20_000, "The steps after which a run's regime is named.")
 FIGURE1_ETAS = flags.DEFINE_list("figure1_etas", ["1.1", "0.1"], "The rates of Figure 1.")
 FIGURE3_ETAS = flags.DEFINE_list("figure3_etas", ["0.3", "0.8", "0.95", "1.1", "1.95", "2.1"], "Those of Figure 3.")
 

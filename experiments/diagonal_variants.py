@@ -8,15 +8,16 @@ import xarray as xr
 from absl import app, flags
 
 from cgd_jax import Outcome, Run, count_labels, diagonal, plots, sweep
+from cgd_jax.cli.counts import define_count
 from cgd_jax.plots.ticks import set_log_scale
 
-SAMPLES = flags.DEFINE_integer("samples", 10, "n.", lower_bound=2)
-FEATURES = flags.DEFINE_integer("features", 30, "d.", lower_bound=2)
-BATCH_SIZE = flags.DEFINE_integer("batch_size", 4, "The samples in a minibatch.", lower_bound=1)
-DEPTH = flags.DEFINE_integer("depth", 3, "The depth that is compared with 2.", lower_bound=3)
+SAMPLES = define_count("samples", 10, "n.", least=2)
+FEATURES = define_count("features", 30, "d.", least=2)
+BATCH_SIZE = define_count("batch_size", 4, "The samples in a minibatch.")
+DEPTH = define_count("depth", 3, "The depth that is compared with 2.", least=3)
 SIZE = flags.DEFINE_float("size", 1e-4, "α to the power of the depth, which sets the scale of β at the start.")
-SEEDS = flags.DEFINE_integer("seeds", 10, "How many Gaussian data sets.", lower_bound=1)
-STEPS = flags.DEFINE_integer("steps", 4000, "The steps of each run.", lower_bound=1)
+SEEDS = define_count("seeds", 10, "How many Gaussian data sets.")
+STEPS = define_count("steps", 4000, "The steps of each run.")
 ENDS = {"fits": 0, "fits_at_the_edge": 1, "no_fit": 2, "diverged": 3}
 TITLES = {"level": "ηS at the end", "error": "error ‖β − β*‖"}
 

@@ -9,10 +9,11 @@ import xarray as xr
 from absl import app, flags
 
 from cgd_jax import History, Max, Outcome, Run, plots, sweep
+from cgd_jax.cli.counts import define_count
 
-WIDTH = flags.DEFINE_integer("width", 1000, "n, in f = u·v/√n.", lower_bound=1)
+WIDTH = define_count("width", 1000, "n, in f = u·v/√n.")
 SEED = flags.DEFINE_integer("seed", 0, "The seed of u and v.")
-STEPS = flags.DEFINE_integer("steps", 400, "The steps of each run.", lower_bound=1)
+STEPS = define_count("steps", 400, "The steps of each run.")
 
 
 def prediction(params: jax.Array) -> jax.Array:

@@ -13,11 +13,12 @@ from jax.flatten_util import ravel_pytree
 from matplotlib.figure import Figure
 
 from cgd_jax import Run, central_flow, diagonal, plots, trajectory
+from cgd_jax.cli.counts import define_count
 
-RATES = flags.DEFINE_list("rates", ["0.35", "0.25", "0.45"], "The network's learning rates. The first is drawn.")
-SEEDS = flags.DEFINE_integer("seeds", 3, "How many networks and data sets.", lower_bound=1)
-STEPS = flags.DEFINE_integer("steps", 1000, "The steps of gradient descent.", lower_bound=100)
-DIAGONAL_RATES = flags.DEFINE_list("diagonal_rates", ["1.05", "1.1", "1.2"], "The diagonal network's rates.")
+RATES = flags.DEFINE_list("etas", ["0.35", "0.25", "0.45"], "The network's learning rates. The first is drawn.")
+SEEDS = define_count("seeds", 3, "How many networks and data sets.")
+STEPS = define_count("steps", 1000, "The steps of gradient descent.", least=100)
+DIAGONAL_RATES = flags.DEFINE_list("diagonal_etas", ["1.05", "1.1", "1.2"], "The diagonal network's rates.")
 FINE = 16  # Euler steps of gradient flow to one of gradient descent
 
 

@@ -5,12 +5,13 @@ import numpy as np
 import optax
 import output
 import xarray as xr
-from absl import app, flags
+from absl import app
 
 from cgd_jax import History, Lyapunov, Outcome, Period, Run, plots, sweep
+from cgd_jax.cli.counts import define_count
 
-CELLS = flags.DEFINE_integer("cells", 2600, "The number of values of a.", lower_bound=100)
-STEPS = flags.DEFINE_integer("steps", 20_000, "The steps of each run.", lower_bound=1000)
+CELLS = define_count("cells", 2600, "The number of values of a.", least=100)
+STEPS = define_count("steps", 20_000, "The steps of each run.", least=1000)
 PUBLISHED = {"period 2": 1.0, "period 4": 5**0.5 - 1, "divergence": 2.0}
 
 

@@ -13,11 +13,12 @@ from absl import app, flags
 from scipy import ndimage
 
 from cgd_jax import Run, plots, sweep
+from cgd_jax.cli.counts import define_count
 
-WIDTH = flags.DEFINE_integer("width", 4, "The inputs, and the hidden units.", lower_bound=1)
-SIDE = flags.DEFINE_integer("side", 256, "The cells along each side of a map.", lower_bound=32)
-STEPS = flags.DEFINE_integer("steps", 100, "The steps of each run.", lower_bound=1)
-ZOOMS = flags.DEFINE_integer("zooms", 2, "How many times to zoom in.", lower_bound=0)
+WIDTH = define_count("width", 4, "The inputs, and the hidden units.")
+SIDE = define_count("side", 256, "The cells along each side of a map.", least=32)
+STEPS = define_count("steps", 100, "The steps of each run.")
+ZOOMS = define_count("zooms", 2, "How many times to zoom in.", least=0)
 SEED = flags.DEFINE_integer("seed", 0, "The seed of the network and its data.")
 ZOOM = 16
 

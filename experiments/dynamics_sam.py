@@ -12,10 +12,11 @@ import xarray as xr
 from absl import app, flags
 
 from cgd_jax import Run, plots, sharpness, sweep, trajectory
+from cgd_jax.cli.counts import define_count
 
-RATE = flags.DEFINE_float("rate", 0.3, "The learning rate η.")
+RATE = flags.DEFINE_float("eta", 0.3, "The learning rate η.")
 RADII = flags.DEFINE_list("radii", ["0.01", "0.03", "0.1"], "The radii ρ on the network.")
-STEPS = flags.DEFINE_integer("steps", 2000, "The network's steps.", lower_bound=100)
+STEPS = define_count("steps", 2000, "The network's steps.", least=100)
 SEED = flags.DEFINE_integer("seed", 0, "The seed of the network and its data.")
 
 

@@ -24,13 +24,14 @@ from matplotlib.figure import Figure
 
 import cgd_jax
 from cgd_jax import plots, problems
+from cgd_jax.cli.counts import define_count
 from cgd_jax.run import LossFn, PyTree
 
 DATA = flags.DEFINE_string("data", None, "An .npz file with the arrays x and y. By default, 256 digits.")
 ACTIVATION = flags.DEFINE_enum("activation", "tanh", ["tanh", "relu"], "The hidden layers' function.")
 LOSS = flags.DEFINE_enum("loss", "squared_error", ["squared_error", "cross_entropy"], "The training loss.")
-WIDTH = flags.DEFINE_integer("width", 32, "The units in each of two hidden layers.", lower_bound=1)
-STEPS = flags.DEFINE_integer("steps", 800, "The steps of each run.", lower_bound=1)
+WIDTH = define_count("width", 32, "The units in each of two hidden layers.")
+STEPS = define_count("steps", 800, "The steps of each run.")
 GAIN = flags.DEFINE_float("gain", 0.01, "k1 and k2 of cgd's term in the second figure.")
 SEED = flags.DEFINE_integer("seed", 0, "The seed of the initial weights.")
 flags.register_validator(GAIN, np.isfinite, "The gain must be finite.")

@@ -12,12 +12,13 @@ from matplotlib.figure import Figure
 
 import cgd_jax
 from cgd_jax import plots, problems
+from cgd_jax.cli.counts import define_count
 from cgd_jax.run import LossFn, PyTree
 
-RATE = flags.DEFINE_float("rate", 0.33, "The learning rate.")
-STEPS = flags.DEFINE_integer("steps", 3000, "The length of the run.", lower_bound=2)
-EARLY = flags.DEFINE_integer("early", 60, "The step of the first spectrum.", lower_bound=1)
-WIDTH = flags.DEFINE_integer("width", 32, "The units in each of the two hidden layers.", lower_bound=1)
+RATE = flags.DEFINE_float("eta", 0.33, "The learning rate.")
+STEPS = define_count("steps", 3000, "The length of the run.", least=2)
+EARLY = define_count("early", 60, "The step of the first spectrum.")
+WIDTH = define_count("width", 32, "The units in each of the two hidden layers.")
 
 EVERY = 20
 OPERATORS = ["Hessian", "Gauss-Newton"]

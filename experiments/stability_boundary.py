@@ -9,11 +9,12 @@ from absl import app, flags
 from matplotlib.figure import Figure
 
 from cgd_jax import GainDesign, Outcome, Run, cgd, design_gains, plots, sweep
+from cgd_jax.cli.counts import define_count
 from cgd_jax.problems import TOY_PROBLEMS
 from cgd_jax.run import LossFn
 
-SIZE = flags.DEFINE_integer("size", 120, "How many rates, and how many gains.", lower_bound=9)
-STEPS = flags.DEFINE_integer("steps", 5000, "The most steps of each run.", lower_bound=1)
+SIZE = define_count("size", 120, "How many rates, and how many gains.", least=9)
+STEPS = define_count("steps", 5000, "The most steps of each run.")
 K1 = flags.DEFINE_float("k1", 0.1, "The gain on the squared error, which the prediction leaves out.")
 START = flags.DEFINE_float("start", 0.01, "Each coordinate's start. The prediction is for small ones.")
 

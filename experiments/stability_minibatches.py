@@ -9,16 +9,17 @@ import numpy as np
 import optax
 import output
 import xarray as xr
-from absl import app, flags
+from absl import app
 from matplotlib.colors import ListedColormap
 
 import cgd_jax
 from cgd_jax import plots
+from cgd_jax.cli.counts import define_count
 
-FEATURES = flags.DEFINE_integer("features", 16, "The unknowns. Feature i has a variance of 1/i.", lower_bound=1)
-ROWS = flags.DEFINE_integer("rows", 128, "The rows of data.", lower_bound=1)
-STEPS = flags.DEFINE_integer("steps", 2000, "The steps of each run.", lower_bound=1)
-RATES = flags.DEFINE_integer("rates", 120, "The rates in the map.", lower_bound=9)
+FEATURES = define_count("features", 16, "The unknowns. Feature i has a variance of 1/i.")
+ROWS = define_count("rows", 128, "The rows of data.")
+STEPS = define_count("steps", 2000, "The steps of each run.")
+RATES = define_count("rates", 120, "The rates in the map.", least=9)
 BATCH_SIZES = np.array([1, 2, 3, 4, 6, 8, 11, 16, 23, 32, 45, 64])
 MOMENTA = {"SGD": 0.0, "momentum 0.9": 0.9}
 

@@ -9,11 +9,12 @@ import numpy as np
 import optax
 import output
 import xarray as xr
-from absl import app, flags
+from absl import app
 
 from cgd_jax import Outcome, Run, add_control, plots, problems, stabilize, sweep
+from cgd_jax.cli.counts import define_count
 
-STEPS = flags.DEFINE_integer("steps", 400, "Steps in each run.", lower_bound=1)
+STEPS = define_count("steps", 400, "Steps in each run.")
 
 RATES = np.logspace(-4, 3, 15)
 FLOOR = 1e-10  # of the plot: lower losses are float32 rounding

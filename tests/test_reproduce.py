@@ -18,7 +18,7 @@ def run(*command):
 def test_an_experiment_stores_its_figure_data_and_flags_and_keeps_them_from_other_flags(tmp_path):
     done = run(EXPERIMENTS / "reproduce.py", "--only=cgd_figure3", f"--out_dir={tmp_path}")
     assert done.returncode == 0, done.stdout
-    refused = run(EXPERIMENTS / "cgd_figure3.py", "--steps=3", "--eta=1", f"--out_dir={tmp_path}")
+    refused = run(EXPERIMENTS / "cgd_figure3.py", "--steps=3e0", "--eta=1", f"--out_dir={tmp_path}")
     assert refused.returncode == 1
     assert "pass --overwrite" in refused.stderr
 
@@ -37,6 +37,13 @@ def test_one_failing_script_fails_the_whole_and_the_others_still_run(tmp_path):
     assert (done.returncode, done.stderr) == (1, "FAILED: bad\n")
     assert "ZeroDivisionError" in done.stdout
     assert "it ran" in done.stdout
+
+
+def test_full_gives_a_script_its_longer_settings_and_a_folder_of_their_own(tmp_path):
+    runner = shutil.copy(EXPERIMENTS / "reproduce.py", tmp_path)
+    (tmp_path / "stabilize_rates.py").write_text("import sys; print(*sys.argv[1:])  # app.run(")
+    assert "--out_dir=results --overwrite=False\n" in run(runner).stdout
+    assert "--out_dir=results/full --overwrite=False --steps=4000\n" in run(runner, "--full").stdout
 
 
 def test_the_manual_lists_every_experiment():

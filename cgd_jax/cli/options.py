@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from absl import flags
 
+from cgd_jax.cli.counts import define_count
 from cgd_jax.cli.flagfiles import expanded
 
 COMMANDS = {
@@ -83,18 +84,6 @@ def _define_problem(options: flags.FlagValues) -> None:
     flags.DEFINE_bool("float64", False, "Compute in double precision.", options)
 
 
-class _CountParser(flags.IntegerParser):
-    def convert(self, argument: str | int) -> int:
-        """A whole number, which may be written as 1e4."""
-        if not (number := float(argument)).is_integer():
-            raise ValueError(f"{argument} is not a whole number")
-        return int(number)
-
-
-def _define_steps(options: flags.FlagValues, purpose: str) -> None:
-    flags.DEFINE(_CountParser(lower_bound=1), "steps", 1000, purpose, options, flags.ArgumentSerializer(), __name__)
-
-
 def _define_grid(options: flags.FlagValues) -> None:
     flags.DEFINE_multi_string(
         "axis",
@@ -104,7 +93,7 @@ def _define_grid(options: flags.FlagValues) -> None:
         options,
     )
     flags.DEFINE_list("static", [], "Numeric axes that set a shape, such as a width.", options)
-    _define_steps(options, "The most steps of each run.")
+    define_count("steps", 1000, "The most steps of each run.", options=options)
     flags.DEFINE_string("observe", None, "module:name of a dict like sweep's `observe`.", options)
 
 
@@ -141,5 +130,5 @@ def _define_stability(options: flags.FlagValues) -> None:
         "By default the minimum, or the start if the run has minibatches.",
         options,
     )
-    _define_steps(options, "The most steps to the minimum or the end.")
+    define_count("steps", 1000, "The most steps to the minimum or the end.", options=options)
     flags.DEFINE_string("rate_name", "eta", "The setting that is the learning rate.", options)
