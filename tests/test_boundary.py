@@ -1,9 +1,10 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
-from cgd_jax import InconclusiveWarning, Run, Static, cgd, find_boundary
+from cgd_jax import InconclusiveWarning, Outcome, Run, Static, cgd, find_boundary, sharpness, trajectory
 
 
 def heavy_ball(eta, beta=0.0, curvature=4.0):
@@ -19,6 +20,7 @@ def test_the_critical_rate_is_bracketed_for_a_twentieth_of_a_grids_runs(dtype, p
     assert ((found.low < found.high) & (found.high - found.low <= 1e-3 * exact)).all()
     assert (found.crossings == 1).all()
     assert found.passes_below.all()
+    assert passes == "converged" or (found.failure == Outcome.diverged).all()
     assert found.attrs["runs"] <= 50
 
 
@@ -43,6 +45,27 @@ def test_a_range_with_no_boundary_gives_nan_even_if_its_first_runs_are_slow():
     assert found.low.isnull().all()
     assert found.crossings.values.tolist() == [0, 0]
     assert found.passes_below.values.tolist() == [True, False]
+
+
+def test_runs_that_rounding_keeps_moving_do_not_end_the_search_early():
+    x, y = np.array([0.5, 1.0, 2.0]), np.array([0.9, 0.7, 1.6])
+    loss = lambda p: jnp.mean(jnp.log1p((p[1] * jnp.tanh(p[0] * x) - y) ** 2)) / 2 + 0.02 * p @ p
+    make_run = lambda eta, beta: Run(loss, jnp.array([0.8, 1.2]), optax.sgd(eta, beta))
+    beta = np.linspace(0, 0.6, 13)
+    found = find_boundary(make_run, "eta", (0.1, 9), 50_000, grid={"beta": beta})
+    minimum = trajectory(make_run(1.0, 0.0), 1000)[1].params
+    np.testing.assert_allclose(found.high, 2 * (1 + beta) / sharpness(loss, minimum), rtol=3e-3)
+
+
+def test_a_noisy_run_has_trained_if_its_loss_fell_nearly_as_far_as_the_best():
+    # The loss starts at 1 + 1, and levels off at 1 + η/(2 − η), which takes back a tenth of its fall at η = 2/11.
+    def make_run(eta):
+        noise = lambda key, step: jax.random.rademacher(key, (2000,), float)
+        return Run(lambda x, z: jnp.mean((x - z) ** 2), jnp.ones(2000), optax.sgd(1000 * eta), batch_fn=noise)
+
+    found = find_boundary(make_run, "eta", (1e-3, 1), 500, passes="trained", tol=0.02, scan=12)
+    np.testing.assert_allclose(found.low, 2 / 11, rtol=0.15)
+    assert (found.crossings, found.passes_below, found.failure) == (1, True, Outcome.undecided)
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import xarray as xr
-from matplotlib.colors import to_hex
+from matplotlib.colors import to_hex, to_rgb
 
 from cgd_jax import plots
 
@@ -44,7 +44,7 @@ def test_each_cell_is_drawn_at_its_coordinates_on_the_scale_that_suits_them(orde
 def test_a_label_keeps_its_colour_whatever_its_number():
     first = plots.label_map(labels([2, 2], eta=[1, 2]))
     second = plots.label_map(labels([0, 1], "diverged gf", eta=[1, 2]))
-    assert color_at(first, 0, 0.5) == color_at(second, 0, 0.5) == plots.LABEL_COLORS["diverged"]
+    assert color_at(first, 1, 0.5) == color_at(second, 1, 0.5) == plots.LABEL_COLORS["diverged"]
 
 
 def test_values_that_fit_no_scale_are_listed():
@@ -72,7 +72,7 @@ def test_a_logarithmic_value_map_tells_zero_from_not_finite():
     zero, least, greatest, infinite, missing = (color_at(ax, x, 0.5) for x in range(5))
     assert zero == least != greatest
     assert infinite == missing == plots.LABEL_COLORS["undecided"] != zero
-    assert ax.figure.axes[1].get_ylabel() == "loss"
+    assert ax.figure.axes[1].get_ylabel() == "loss (grey: not finite)"
 
 
 def test_plots_draw_on_the_axes_given_and_change_no_setting():
@@ -110,7 +110,10 @@ def test_undecided_cells_darken_as_their_loss_falls_and_a_result_without_first_l
     assert plots.LABEL_COLORS["undecided"] == rose == same > halved > negative > fell > vanished
     legend = ax.get_legend()
     key = dict(zip(texts(legend.get_texts()), legend.get_patches(), strict=True))
-    assert to_hex(key["undecided, loss ÷ 2"].get_facecolor()).upper() == halved
+    assert to_hex(key["undecided: loss fell 10⁶× or more"].get_facecolor()).upper() == vanished
+    modest = plots.label_map(result.isel(eta=slice(4)))  # A network's loss may only halve.
+    assert color_at(modest, 3, 0.5) == vanished
+    assert texts(modest.get_legend().get_texts())[-1] == "undecided: loss fell 2×"
     ax = plots.label_map(result.drop_vars("start_loss"))
     assert color_at(ax, 4, 0.5) == rose and texts(ax.get_legend().get_texts()) == ["converged", "undecided"]
 
@@ -129,3 +132,39 @@ def test_logarithmic_ticks_are_plain_true_and_apart_at_any_zoom(limits, width):
         assert not any(texts(axis.get_minorticklabels()))
         if limits[1] < 100 * limits[0]:
             assert [float(tick.label1.get_text()) for tick in ticks] == pytest.approx([t.get_loc() for t in ticks])
+
+
+def test_a_line_over_listed_values_lands_on_their_cells():
+    warmup = [1, 10, 30, 100, 200]
+    ax = plots.label_map(labels(2 * np.eye(5)[[3]], eta=[0.5], warmup=warmup))
+    assert [color_at(ax, 0.5, y) == plots.LABEL_COLORS["diverged"] for y in warmup] == [
+        False,
+        False,
+        False,
+        True,
+        False,
+    ]
+    heights = ax.transData.transform([(0.5, y) for y in warmup])[:, 1]
+    np.testing.assert_allclose(np.diff(heights), np.diff(heights)[0])
+
+
+def test_values_of_both_signs_are_coloured_by_their_sign():
+    ax = plots.value_map(xr.DataArray([-4, 0, 0.1], {"eta": range(3)}))
+    negative, zero, positive = (np.array(to_rgb(color_at(ax, x, 0.5))) for x in range(3))
+    assert negative[2] > negative[0] and positive[0] > positive[2] and zero.min() > 0.9
+
+
+def test_a_chaos_map_tells_periods_chaos_and_divergence_apart():
+    exponent = xr.DataArray([-1, -0.5, -0.1, 0.01, 0.6, np.nan], {"eta": range(6)})
+    ax = plots.chaos_map(exponent, exponent.copy(data=[1, 2, 4, np.nan, np.nan, np.nan]))
+    colors = [color_at(ax, x, 0.5) for x in range(6)]
+    assert len(set(colors)) == 6 and colors[0] == plots.LABEL_COLORS["converged"] and colors[-1] == "#000000"
+    assert texts(ax.get_legend().get_texts()) == ["at rest", "period 2", "period 3 or 4", "diverged"]
+
+
+def test_brackets_are_drawn_from_low_to_high_for_each_seed():
+    low = xr.DataArray([[1, 2], [3, np.nan], [5, 6]], {"warmup": [1, 10, 100], "seed": [0, 1]})
+    ax = plots.brackets(xr.Dataset({"low": low, "high": low + 1}, attrs={"axis": "peak"}))
+    assert (ax.get_xscale(), ax.get_ylabel()) == ("log", "peak at the boundary")
+    assert ax.lines[0].get_ydata().tolist() == [1.5, 3.5, 5.5]
+    assert ax.collections[1].get_segments()[-1].tolist() == [[100, 6], [100, 7]]

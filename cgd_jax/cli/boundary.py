@@ -8,6 +8,7 @@ from absl import flags
 from cgd_jax.cli.axes import by_name, parse_value
 from cgd_jax.cli.problem import load_object, load_problem, read_grid, static_hint
 from cgd_jax.sweeps.boundary import find_boundary
+from cgd_jax.sweeps.labels import label_meanings
 from cgd_jax.sweeps.storage import check_writable, save_result
 
 
@@ -35,5 +36,7 @@ def execute(options: flags.FlagValues) -> None:
         return
     config = {**options.flag_values_dict(), "settings": problem.settings}
     save_result(result, out, config=config, overwrite=options.overwrite)
-    print((result if grid else result.expand_dims(setting=[name])).to_dataframe().to_string(max_rows=40))
+    table = (result if grid else result.expand_dims(setting=[name])).to_dataframe()
+    table["failure"] = table["failure"].map(label_meanings(result["failure"])).where(table["low"].notna(), "")
+    print(table.to_string(max_rows=40))
     print(f"Wrote {out}")

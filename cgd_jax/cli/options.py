@@ -107,7 +107,7 @@ def _define_boundary(options: flags.FlagValues) -> None:
     _define_grid(options)
     flags.DEFINE_string("find", None, "NAME=LOW:HIGH: the setting to search, and its range.", options)
     flags.DEFINE_string(
-        "passes", "converged", "converged, bounded, or module:name of a function of a sweep's result.", options
+        "passes", "converged", "converged, bounded, trained, or module:name of a function of a sweep's result.", options
     )
     flags.DEFINE_float("tol", 1e-3, "The relative width of each bracket.", flag_values=options)
     flags.DEFINE_string("out", "boundary.nc", "The result file.", options)
@@ -117,6 +117,7 @@ def _define_plot(options: flags.FlagValues) -> None:
     flags.DEFINE_string("result", None, "The result file. It may also be given without the flag.", options)
     flags.DEFINE_string("variable", None, "What to draw. By default the regime, the outcome or the loss.", options)
     flags.DEFINE_multi_string("select", [], "AXIS=VALUE: draw this slice", options)
+    flags.DEFINE_bool("bifurcation", False, "Draw a history as a bifurcation diagram.", options)
     flags.DEFINE_bool("log", False, "Use a logarithmic scale for the variable.", options)
     flags.DEFINE_string("out", None, "A .png, .pdf or .svg. By default RESULT_VARIABLE.png.", options)
 

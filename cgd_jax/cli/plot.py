@@ -22,7 +22,8 @@ def execute(options: flags.FlagValues) -> None:
     if name not in result.data_vars:
         raise ValueError(f"{source} has no variable {name!r}. It has {', '.join(map(str, result.data_vars))}.")
     out = Path(options.out or source.with_name(re.sub(r'[/\\:*?"<>|]', "_", f"{result_name(source)}_{name}.png")))
-    draw(result, name, out, by_name("select", options.select), log=options.log, overwrite=options.overwrite)
+    chosen = by_name("select", options.select)
+    draw(result, name, out, chosen, log=options.log, bifurcation=options.bifurcation, overwrite=options.overwrite)
 
 
 def result_name(path: Path) -> str:
@@ -35,8 +36,17 @@ def headline(result: xr.Dataset) -> str:
     return str(next(name for name in ("regime", "outcome", "loss", "high", *result.data_vars) if name in result))
 
 
-def draw(result: xr.Dataset, name: str, out: Path, chosen: Mapping[str, str], *, log: bool, overwrite: bool) -> None:
-    """Write a map, or curves if there is a `step` axis. Axes that do not fit are held at their first value."""
+def draw(
+    result: xr.Dataset,
+    name: str,
+    out: Path,
+    chosen: Mapping[str, str],
+    *,
+    overwrite: bool,
+    log: bool = False,
+    bifurcation: bool = False,
+) -> None:
+    """Write the picture that suits the variable. Axes that do not fit are held at their first value."""
     array = result[name]
     held = {dim: _position(array, dim, text) for dim, text in chosen.items()}
     free = [str(dim) for dim in array.dims if dim not in held]
@@ -46,10 +56,14 @@ def draw(result: xr.Dataset, name: str, out: Path, chosen: Mapping[str, str], *,
     array = array.isel(held)
 
     plt.switch_backend("agg")
-    if "flag_meanings" in array.attrs:
+    if bifurcation:
+        ax = plots.bifurcation(array)
+    elif name in ("low", "high") and "crossings" in result:
+        ax = plots.brackets(result.isel(held))
+    elif "flag_meanings" in array.attrs:
         ax = plots.label_map(result.isel(held) if name == "outcome" else array)
-    elif "step" in array.dims:
-        ax = plots.curves(array, log=log)
+    elif "step" in array.dims or array.ndim == 1:
+        ax = plots.curves(array, x="step" if "step" in array.dims else str(array.dims[0]), log=log)
     else:
         ax = plots.value_map(array, log=log)
     ax.set_title(title)

@@ -33,7 +33,7 @@ def execute(options: flags.FlagValues) -> None:
     for name, count in count_labels(labels).items():
         print(f"{name:<22}{count:>11,}{count / labels.size:>8.1%}")
     print(f"Wrote {out}")
-    draw(result, headline(result), picture, {}, log=False, overwrite=options.overwrite)
+    draw(result, headline(result), picture, {}, overwrite=options.overwrite)
 
 
 def _compute(options: flags.FlagValues, problem: Problem, grid: dict[str, Any]) -> xr.Dataset:

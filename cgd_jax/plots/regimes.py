@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import xarray as xr
@@ -47,7 +48,7 @@ def against_prediction(measured: xr.DataArray, predicted: xr.DataArray, ax: Axes
     return ax
 
 
-def bifurcation(values: xr.DataArray, ax: Axes | None = None, *, burn_in: float | None = None) -> Axes:
+def bifurcation(values: xr.DataArray, ax: Axes | None = None, *, burn_in: float | None = None, **options: Any) -> Axes:
     """Draw a dot for each of a quantity's late values: one at rest, p on a cycle of period p, and a band in chaos.
 
     Args:
@@ -55,6 +56,7 @@ def bifurcation(values: xr.DataArray, ax: Axes | None = None, *, burn_in: float 
         ax: Where to draw. Defaults to a new figure.
         burn_in: The share of the steps that is left out. By default it is the first half of a history that begins
             at step 0, and nothing of one that has been cut already.
+        **options: Passed to `plot`, such as `alpha`, `markersize` and `color`.
 
     Example:
         >>> import numpy as np, optax, cgd_jax
@@ -74,8 +76,15 @@ def bifurcation(values: xr.DataArray, ax: Axes | None = None, *, burn_in: float 
     late = np.where(np.isfinite(late).all(axis=1, keepdims=True), late, np.nan)
     ax, size = axes_or_new(ax), float(np.clip(300 / len(across), 0.8, 5))
     dots = across.values.repeat(late.shape[1]), late.ravel()
-    ax.plot(*dots, ".", color="black", markersize=size, markeredgewidth=0, rasterized=True)
-    if across.dtype.kind in "iuf" and is_geometric(np.unique(across.values).astype(float)):
+    # The dots of a cycle coincide and stay black, while a chaotic band shows its density.
+    style: Any = {
+        "color": "black",
+        "markersize": size,
+        "alpha": min(1, 60 / late.shape[1] + 0.02),
+        "markeredgewidth": 0,
+    }
+    ax.plot(*dots, ".", rasterized=True, **{**style, **options})
+    if is_geometric(across.values):
         set_log_scale(ax.xaxis)
     ax.set(xlabel=caption(across), ylabel=caption(values))
     return ax

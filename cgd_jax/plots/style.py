@@ -52,6 +52,11 @@ def save_figure(figure: Figure, path: PathLike, *, overwrite: bool = False) -> N
         figure.savefig(temporary, dpi=130, format=temporary.suffix[1:] or "png")
 
 
+def check_variable(array: Any) -> None:
+    if not isinstance(array, xr.DataArray):
+        raise TypeError(f"Pass one variable of a result, such as result.loss, not a {type(array).__name__}.")
+
+
 def caption(array: xr.DataArray) -> str:
     """What to call a variable or an axis: its `long_name` attribute, or else its name."""
     return literal(array.attrs.get("long_name", array.name or ""))

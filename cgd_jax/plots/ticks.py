@@ -19,7 +19,10 @@ def unevenness(values: np.ndarray) -> float:
 
 
 def is_geometric(values: np.ndarray) -> bool:
-    """Does a logarithmic scale space these increasing numbers more evenly than a linear one?"""
+    """Are these positive numbers that a logarithmic scale spaces more evenly than a linear one?"""
+    if values.dtype.kind not in "iuf" or not np.isfinite(values).all():
+        return False
+    values = np.unique(values).astype(float)
     return len(values) > 2 and values[0] > 0 and unevenness(np.log(values)) < unevenness(values)
 
 

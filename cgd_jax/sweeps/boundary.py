@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from cgd_jax.checks import as_count
 from cgd_jax.inconclusive import warn_inconclusive
 from cgd_jax.run import Run
+from cgd_jax.sweeps.criteria import Test, read_criterion
 from cgd_jax.sweeps.grid import read_axes, read_axis, traced_values
 from cgd_jax.sweeps.outcomes import Outcome
 from cgd_jax.sweeps.sweeping import sweep_points
@@ -16,14 +17,15 @@ from cgd_jax.sweeps.sweeping import sweep_points
 if TYPE_CHECKING:
     import xarray as xr
 
-Test = Callable[["xr.Dataset"], "xr.DataArray"]
-
-_TESTS: dict[str, Test] = {
-    "converged": lambda result: result["outcome"] == Outcome.converged,
-    "bounded": lambda result: result["outcome"] != Outcome.diverged,
-}
-_RESULTS = ("low", "high", "passes_below", "crossings")
+_RESULTS = ("low", "high", "passes_below", "crossings", "failure")
 _WIDE_RANGE = 30  # A range whose ends differ by this factor is scanned on a logarithmic scale.
+
+
+class _Bracket(NamedTuple):
+    low: np.ndarray
+    high: np.ndarray
+    passes_below: np.ndarray
+    failure: np.ndarray  # the outcome at the end that fails
 
 
 def find_boundary(
@@ -33,7 +35,7 @@ def find_boundary(
     steps: int,
     *,
     grid: Mapping[str, Any] | None = None,
-    passes: Literal["converged", "bounded"] | Test = "converged",
+    passes: Literal["converged", "bounded", "trained"] | Test = "converged",
     observe: Mapping[str, Any] | None = None,
     tol: float = 1e-3,
     scan: int = 32,
@@ -50,18 +52,22 @@ def find_boundary(
         bounds: Its lowest and highest value.
         steps: The most steps that a run takes. Near a boundary runs are slow, so too few steps move it.
         grid: Further axes, as for `sweep`.
-        passes: "converged", "bounded" for any run that has not diverged, or a function from a sweep's
-            result to an array of booleans, such as `lambda result: result.loss < 0.1`.
+        passes: What a run must do. "bounded" is any run that has not diverged. "trained", for networks and
+            minibatches, is any whose loss fell by 90% of the largest fall in the scan at its point. Or give a
+            function from a sweep's result to booleans, such as `lambda result: result.loss < 0.1`.
         observe: Further outputs for that function, as for `sweep`.
         tol: The width of a bracket, relative to the smaller of its value and the range.
-        scan: How many values the scan tries. A stretch that is narrower than their spacing can be missed.
+        scan: How many values the scan tries: evenly spaced, or in even ratios if the bounds are positive and
+            differ 30-fold. A range of failures that is narrower than their spacing can be missed.
         progress: Whether to show a progress bar. By default one appears after two seconds.
 
     Returns:
         A dataset over the grid. `low` and `high` are the bracket, or NaN if the range holds no boundary.
         `passes_below` says whether the runs at `low` pass, or without a bracket whether any does. `crossings`
         counts the changes that the scan saw, after any first runs that were too slow. Any count but one comes
-        with an `InconclusiveWarning`. The attribute `runs` counts the runs at each point.
+        with an `InconclusiveWarning`. `failure` is the `Outcome` of the run that failed at the bracket. If it is
+        `undecided` where runs must converge, more steps may move the boundary. The attribute `runs` counts the runs
+        at each point.
 
     Example:
         >>> import optax, cgd_jax
@@ -73,53 +79,76 @@ def find_boundary(
     """
     import xarray as xr
 
-    axes, test = read_axes(grid) if grid else {}, _read_test(passes)
+    axes, criterion = read_axes(grid) if grid else {}, read_criterion(passes)
     if clashes := [name for name in axes if name in (axis, *_RESULTS)]:
         raise ValueError(f"The grid's axis {clashes[0]!r} is the one to search, or has the name of a result.")
     if not 0 < tol < 1:
         raise ValueError(f"tol must be between 0 and 1, got {tol!r}.")
+    observe = {**(observe or {}), **criterion.observe}
     run = functools.partial(sweep_points, make_run, steps=steps, observe=observe, progress=progress)
 
     scanned = axes | {axis: read_axis(axis, _scan_values(bounds, as_count("scan", scan, least=2)))}
     values, result = traced_values(scanned[axis].labels), run(scanned, {})
-    passed = _apply(test, result, list(scanned))
-    slow = (result["outcome"].values == Outcome.undecided) & (test is _TESTS["converged"])
-    index, found, crossings = _first_crossing(passed, slow)
-    passes_below = np.where(found, np.take_along_axis(passed, index[..., None], -1)[..., 0], passed.any(-1))
-    low, high, runs, span = values[index], values[index + 1], len(values), values[-1] - values[0]
-    while True:
-        middle = low / 2 + high / 2
-        # A boundary at zero has no size of its own to be measured against.
-        size = np.clip(np.minimum(abs(low), abs(high)), tol * span * (values[0] <= 0), span)
-        wide = found & (high - low > tol * size) & (low < middle) & (middle < high)
-        if not wide.any():
-            break
-        like_low = _apply(test, run(axes, {axis: np.asarray(middle)}), list(axes)) == passes_below
-        low, high, runs = np.where(wide & like_low, middle, low), np.where(wide & ~like_low, middle, high), runs + 1
+    test = criterion.test_for(result, axis)
+    passed, outcomes = _apply(test, result, list(scanned)), result["outcome"].values
+    index, found, crossings = _first_crossing(passed, (outcomes == Outcome.undecided) & criterion.needs_time)
+    passes_below = np.where(found, _at(passed, index), passed.any(-1))
+    runs = len(values)
+
+    def try_at(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        nonlocal runs
+        runs, tried = runs + 1, run(axes, {axis: np.asarray(points, values.dtype)})
+        return _apply(test, tried, list(axes)), tried["outcome"].values
+
+    bracket = _Bracket(values[index], values[index + 1], passes_below, _at(outcomes, index + passes_below * found))
+    while (wide := found & _is_wide(bracket, values, tol)).any():
+        bracket = _halved(bracket, wide, try_at, criterion.doubts_undecided)
 
     _explain_gaps(axis, found, crossings, passes_below)
-    columns = *(np.where(found, end, np.nan).astype(float) for end in (low, high)), passes_below, crossings
-    variables = {name: (list(axes), column) for name, column in zip(_RESULTS, columns, strict=True)}
+    ends = (np.where(found, end, np.nan).astype(float) for end in (bracket.low, bracket.high))
+    columns = *ends, passes_below, crossings, np.where(found, bracket.failure, Outcome.undecided).astype(np.int8)
+    variables = {name: xr.Variable(list(axes), column) for name, column in zip(_RESULTS, columns, strict=True)}
+    variables["failure"].attrs = Outcome.attributes()
     coords = {name: each.labels for name, each in axes.items()}
     return xr.Dataset(variables, coords, {"axis": axis, "runs": runs, "max_steps": result.attrs["max_steps"]})
+
+
+def _is_wide(bracket: _Bracket, scanned: np.ndarray, tol: float) -> np.ndarray:
+    low, high, span = bracket.low, bracket.high, scanned[-1] - scanned[0]
+    # A boundary at zero has no size of its own to be measured against.
+    size = np.clip(np.minimum(abs(low), abs(high)), tol * span * (scanned[0] <= 0), span)
+    middle = low / 2 + high / 2
+    return (high - low > tol * size) & (low < middle) & (middle < high)
+
+
+def _halved(bracket: _Bracket, wide: np.ndarray, try_at: Callable[..., Any], doubts_undecided: bool) -> _Bracket:
+    """One step of bisection, at the points where the bracket is `wide`."""
+    low, high, passes_below, failure = bracket
+    middle = low / 2 + high / 2
+    passed, outcome = try_at(middle)
+    if doubts_undecided and (doubtful := wide & (outcome == Outcome.undecided)).any():
+        # Rounding leaves a few runs undecided among those that converge. One nearer the failing end tells them apart.
+        nearby = middle + (np.where(passes_below, high, low) - middle) / 4
+        overruled = doubtful & try_at(nearby)[0]
+        middle, passed = np.where(overruled, nearby, middle), passed | overruled
+    like_low = passed == passes_below
+    low, high = np.where(wide & like_low, middle, low), np.where(wide & ~like_low, middle, high)
+    return _Bracket(low, high, passes_below, np.where(wide & ~passed, outcome, failure))
+
+
+def _at(scan: np.ndarray, index: np.ndarray) -> np.ndarray:
+    return np.take_along_axis(scan, np.asarray(index)[..., None], -1)[..., 0]
 
 
 def _explain_gaps(axis: str, found: np.ndarray, crossings: np.ndarray, passes_below: np.ndarray) -> None:
     """One warning for all the points at which there is no single boundary."""
     gaps = {
-        "no run fails above one that passes, so the bracket is NaN. Raise the upper bound": ~found & passes_below,
-        "no run passes, so the bracket is NaN. Widen the bounds, raise `steps`, or change `passes`": ~found
-        & ~passes_below,
-        "runs pass and fail in turn, so the bracket is of the first failure. See `crossings`": crossings > 1,
+        "no run fails above one that passes. Raise the upper bound": ~found & passes_below,
+        "no run passes. Change the bounds or `steps`, or for a network use passes='trained'": ~found & ~passes_below,
+        "runs pass and fail in turn, and the bracket is of the first failure. See `crossings`": crossings > 1,
     }
     if texts := [f"At {points.sum()} of {found.size} points, {text}." for text, points in gaps.items() if points.any()]:
         warn_inconclusive(f"There is no single boundary along {axis}. {' '.join(texts)}")
-
-
-def _read_test(passes: str | Test) -> Test:
-    if not callable(passes) and passes not in _TESTS:
-        raise ValueError(f'passes must be "converged", "bounded" or a function of the result, got {passes!r}.')
-    return passes if callable(passes) else _TESTS[passes]
 
 
 def _scan_values(bounds: tuple[float, float], count: int) -> np.ndarray:

@@ -29,7 +29,7 @@ from cgd_jax.tracing import array_digest
 def progress_bar(total: int, unit: str, progress: bool | None) -> tqdm:
     """A bar that appears once the work has taken two seconds, on the first host."""
     hidden = progress is False or jax.process_index() > 0
-    layout = "{l_bar}{bar}| " + f"{total:,} {unit}" + " [{elapsed}<{remaining}]"
+    layout = "{l_bar}{bar}| {n:,.0f} of " + f"{total:,} {unit}" + " [{elapsed}<{remaining}]"
     return tqdm(total=total, bar_format=layout, delay=0 if progress else 2, disable=hidden, leave=bool(progress))
 
 

@@ -126,7 +126,9 @@ def _neighbourhood(memory: reviews.Memory, steps: Array, near: float) -> tuple[N
     extent = xp.maximum(abs(params), abs(memory.start))
     unit = xp.maximum(extent, xp.maximum(travel, underflow_level(params.dtype)))
     around = Neighbourhood(params, extent, unit, xp.minimum(near * unit, _SHARE_OF_TRAVEL * travel))
-    return around, largest((params - memory.before) / unit) <= _drift_limit(memory, steps, near)
+    is_slow = largest((params - memory.before) / unit) <= _drift_limit(memory, steps, near)
+    # What moves a run that has repeated is rounding, which does not add up.
+    return around, is_slow | (memory.repeating_since > 0)
 
 
 @blockwise
