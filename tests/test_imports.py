@@ -73,6 +73,10 @@ def test_the_package_and_the_command_load_no_heavy_library_until_used():
     assert {"jax", "xarray", "matplotlib"}.isdisjoint(loaded)
 
 
+def test_drawing_a_stored_result_does_not_load_jax():
+    assert "jax" not in python("import sys, cgd_jax.cli.plot; print(*sys.modules)")
+
+
 def test_importing_any_module_starts_no_device_and_changes_no_setting():
     core = [module for module in MODULES if part_of(module) not in ("plots", "cli")]
     code = f"""

@@ -1,5 +1,6 @@
 """The cells of a map, on axes that suit their coordinates: linear, logarithmic or listed."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.collections import QuadMesh
 from matplotlib.scale import FuncScale
-from scipy.interpolate import make_interp_spline
 
 from cgd_jax.plots.style import caption, check_variable, literal
 from cgd_jax.plots.ticks import is_geometric, set_log_scale, unevenness
@@ -70,9 +70,19 @@ def _equal_cells(axis: Axis, values: np.ndarray) -> tuple[np.ndarray, np.ndarray
         return places, np.append(places, len(values)) - 0.5
     if len(values) == 1:
         return values, values + np.array([-0.5, 0.5]) * (abs(values[0]) or 1)
-    functions = make_interp_spline(values, places, k=1), make_interp_spline(places, values, k=1)
+    functions = _piecewise_linear(values, places), _piecewise_linear(places, values)
     axis.axes.set(**{f"{axis.axis_name}scale": FuncScale(axis, functions)})  # pyrefly: ignore
     return values, _edges(values)
+
+
+def _piecewise_linear(xs: np.ndarray, ys: np.ndarray) -> Callable[[Any], np.ndarray]:
+    """Through these points, and on beyond the outer ones. SciPy's takes a fifth of a second to import."""
+
+    def function(x: Any) -> np.ndarray:
+        piece = np.clip(np.searchsorted(xs, x) - 1, 0, len(xs) - 2)
+        return ys[piece] + (x - xs[piece]) * (np.diff(ys) / np.diff(xs))[piece]
+
+    return function
 
 
 def _increases(values: np.ndarray) -> bool:

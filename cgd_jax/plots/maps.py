@@ -44,13 +44,14 @@ def label_map(labels: xr.DataArray | xr.Dataset, ax: Axes | None = None, *, lege
     index = np.full(cells.shape, np.nan, np.float32)
     for position, value in enumerate(meanings):
         index[cells.values == value] = position
-    ax = axes_or_new(ax)
-    colors = ListedColormap(list(_colors(labels).values()))
-    draw_cells(ax, cells.copy(data=index), cmap=colors, norm=Normalize(-0.5, len(meanings) - 0.5))
-    least = _LEAST_SHARE
+    colors, least = list(_colors(labels).values()), _LEAST_SHARE
     if (share := _share_of_loss_left(given)) is not None:
         least = min(float(share.min()), 0.9) if legend else least
-        draw_cells(ax, drawable(_darkness(share, least)), cmap=_SHADES, norm=Normalize(0, 1))
+        shade = np.round(_darkness(drawable(share).values, least) * (_SHADES.N - 1))
+        index = np.where(np.isnan(shade), index, len(colors) + shade)
+        colors += list(_SHADES(np.arange(_SHADES.N)))
+    ax = axes_or_new(ax)
+    draw_cells(ax, cells.copy(data=index), cmap=ListedColormap(colors), norm=Normalize(-0.5, len(colors) - 0.5))
     if legend:
         ax.legend(handles=_patches([given], least), loc="center left", bbox_to_anchor=(1, 0.5), frameon=False)
     return ax

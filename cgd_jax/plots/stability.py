@@ -2,19 +2,22 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Circle
 
 from cgd_jax.plots.style import axes_or_new, literal
-from cgd_jax.stability.design import GainDesign
-from cgd_jax.stability.verdicts import Stability
+
+if TYPE_CHECKING:  # Drawing a stored result should not load JAX.
+    from cgd_jax.stability.design import GainDesign
+    from cgd_jax.stability.verdicts import Stability
 
 _STABLE_SIDE = "0.92"
 
 
-def eigenvalues(results: Mapping[str, Stability], ax: Axes | None = None) -> Axes:
+def eigenvalues(results: Mapping[str, "Stability"], ax: Axes | None = None) -> Axes:
     """Draw each result's eigenvalues in the complex plane, with the stable side shaded.
 
     Args:
@@ -48,7 +51,7 @@ def eigenvalues(results: Mapping[str, Stability], ax: Axes | None = None) -> Axe
     return ax
 
 
-def stable_gains(designs: Sequence[GainDesign], ax: Axes | None = None) -> Axes:
+def stable_gains(designs: Sequence["GainDesign"], ax: Axes | None = None) -> Axes:
     """Draw the interval of stabilising scalar gains, and the fastest one, against the learning rate.
 
     Args:

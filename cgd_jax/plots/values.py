@@ -87,5 +87,5 @@ def chaos_map(exponent: xr.DataArray, period: xr.DataArray, ax: Axes | None = No
     patches = [
         Patch(color=color, label=name) for number, (name, color) in enumerate(classes) if (index == number).any()
     ]
-    ax.legend(handles=patches, loc="lower left", bbox_to_anchor=(0, 1), ncols=3, frameon=False, fontsize="small")
+    ax.legend(handles=patches, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, frameon=False, fontsize="small")
     return ax

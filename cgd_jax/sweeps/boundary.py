@@ -85,7 +85,7 @@ def find_boundary(
     if not 0 < tol < 1:
         raise ValueError(f"tol must be between 0 and 1, got {tol!r}.")
     observe = {**(observe or {}), **criterion.observe}
-    run = functools.partial(sweep_points, make_run, steps=steps, observe=observe, progress=progress)
+    run = functools.partial(sweep_points, make_run, steps=steps, observe=observe, progress=progress, traces={})
 
     scanned = axes | {axis: read_axis(axis, _scan_values(bounds, as_count("scan", scan, least=2)))}
     values, result = traced_values(scanned[axis].labels), run(scanned, {})

@@ -14,7 +14,7 @@ MAX_CELLS = 2**31 - 1  # cells are numbered in int32
 
 _CPU_SCALAR_LANES = (32, 256)
 _CPU_VMAP_LANES = (32, 256)
-_CPU_LARGE_GRID = 2**10  # cells
+CPU_LARGE_GRID = 2**10  # cells
 _CPU_TILE_BYTES = 2**20  # about one core's cache
 _CPU_LAUNCH_BYTES = 2**23  # of work in each step, beside which a launch costs nothing
 _CPU_FEW_TILES = 16  # so few are launched one by one, which saves compiling a loop over them
@@ -67,7 +67,7 @@ def choose_layout(tiles: TileProgram, scalar: bool, cells: int, devices: list[An
         tile_size = tile_size or min(max(_ceil_pow2(cells), _CPU_SCALAR_LANES[0]), _CPU_SCALAR_LANES[1])
     else:  # Its rounding can depend on the tile, so that has only two sizes for each program.
         tile_size = tile_size or min(
-            _CPU_VMAP_LANES[cells >= _CPU_LARGE_GRID], _floor_pow2(_CPU_TILE_BYTES / work_bytes)
+            _CPU_VMAP_LANES[cells >= CPU_LARGE_GRID], _floor_pow2(_CPU_TILE_BYTES / work_bytes)
         )
     most = max(tile_size, min(_CPU_BLOCK_CELLS, _CPU_BLOCK_BYTES // state_bytes))
     launch_tiles = _floor_pow2(min(most, _CPU_LAUNCH_BYTES / work_bytes) / tile_size)

@@ -15,8 +15,6 @@ from cgd_jax.tracing import is_key
 
 Reading = Callable[[Run], Any]
 
-_RING_BYTES = 2**12
-
 
 @runtime_checkable
 class Observer(Protocol):
@@ -134,6 +132,7 @@ class History(Final):
 
     every: int = 1
     needs_whole_run = True
+    _ring_bytes = 2**12
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "every", as_count("every", self.every))
@@ -141,7 +140,7 @@ class History(Final):
     def init(self, run: Run, steps: jax.Array) -> PyTree:
         # A short ring buffer, which the engine empties. The whole history would be copied in every round.
         row = self._filled(run, 0)
-        return jnp.broadcast_to(row, (max(1, _RING_BYTES // max(1, row.nbytes)), *row.shape)), jnp.int32(0)
+        return jnp.broadcast_to(row, (max(1, self._ring_bytes // max(1, row.nbytes)), *row.shape)), jnp.int32(0)
 
     def update(self, state: PyTree, run: Run) -> PyTree:
         ring, count = state
@@ -155,6 +154,18 @@ class History(Final):
 
     def result(self, state: PyTree, run: Run) -> jax.Array:
         return self._value(run)
+
+
+class _ShortRingHistory(History):
+    _ring_bytes = 2**9
+
+
+def for_large_grid(observers: Mapping[str, Observer]) -> dict[str, Observer]:
+    """The same observers, for a CPU grid so large that copying each run's ring costs more than further launches."""
+    return {
+        name: _ShortRingHistory(each.read, each.every) if type(each) is History else each
+        for name, each in observers.items()
+    }
 
 
 def read_observers(observe: Mapping[str, Any] | None, taken: Collection[str]) -> dict[str, Observer]:

@@ -14,8 +14,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cgd_jax.tracing import host_array
-
 if TYPE_CHECKING:
     import xarray as xr
 
@@ -139,6 +137,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key if isinstance(key, str) else str(_plain(key)): _plain(item) for key, item in value.items()}
     if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type):
+        from cgd_jax.tracing import host_array  # Reading a result should not load JAX.
+
         value = host_array(value).tolist()
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]

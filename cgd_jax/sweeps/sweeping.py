@@ -19,8 +19,8 @@ from cgd_jax.sweeps.checkpoint import Checkpoint
 from cgd_jax.sweeps.datasets import OUTPUTS, check_shapes, extra_dims, to_dataset
 from cgd_jax.sweeps.engine import GridJob, progress_bar
 from cgd_jax.sweeps.grid import Axis, read_axes, traced_values
-from cgd_jax.sweeps.layout import check_fits, tree_bytes
-from cgd_jax.sweeps.observers import Observer, read_observers
+from cgd_jax.sweeps.layout import CPU_LARGE_GRID, check_fits, sweep_devices, tree_bytes
+from cgd_jax.sweeps.observers import Observer, for_large_grid, read_observers
 from cgd_jax.sweeps.outcomes import last_span
 from cgd_jax.sweeps.program import round_ends
 from cgd_jax.sweeps.resolution import check_resolved
@@ -99,13 +99,20 @@ def sweep_points(
     backend: str = "auto",
     tile_size: int | None = None,
     progress: bool | None = None,
+    traces: dict[tuple[int, ...], tuple[Training, list[Any]]] | None = None,
 ) -> "xr.Dataset":
-    """`sweep`, where `make_run` also takes the `pointwise` settings, which have a value at each point of the grid."""
+    """`sweep`, where `make_run` also takes the `pointwise` settings, which have a value at each point of the grid.
+
+    Calls that differ only in the values of their numeric settings can share one dict of `traces`, which they fill.
+    """
     steps, lengths = as_count("steps", steps, least=0), [len(axis.labels) for axis in axes.values()]
     if clashes := [name for name in axes if name in OUTPUTS]:
         raise ValueError(f"Axis {clashes[0]!r} has the name of an output. Rename it: the outputs are {OUTPUTS}.")
     observers = read_observers(observe, {*OUTPUTS, *axes})
     check_fits(cells := math.prod(lengths))
+    if cells >= CPU_LARGE_GRID and sweep_devices()[0].platform == "cpu":
+        observers = for_large_grid(observers)
+    traces = {} if traces is None else traces
     looped = {name: axis.static_values for name, axis in axes.items() if axis.static_values is not None}
     mapped = {name: traced_values(axis.labels) for name, axis in axes.items() if name not in looped}
     ends = round_ends(steps, last_span(steps))
@@ -115,7 +122,9 @@ def sweep_points(
         here = tuple(chosen.get(name, slice(None)) for name in axes)
         points = {name: traced_values(values[here]).ravel() for name, values in pointwise.items()}
         bound = functools.partial(make_run, **{name: looped[name][index] for name, index in chosen.items()})
-        program, data = _trace(bound, mapped | points, observers, stop_early)
+        if position not in traces:
+            traces[position] = _trace(bound, mapped | points, observers, stop_early)
+        program, data = traces[position]
         check_resolved(mapped, [*mapped, *points], program)
         return GridJob.prepare(program, (data, np.int32(steps)), mapped, ends, tile_size, backend, points)
 
