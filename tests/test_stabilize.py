@@ -10,7 +10,7 @@ import pytest
 from flax import serialization
 from stabilize_runs import BASES, LARGE_RATES, X, Y, distance, least_squares, train
 
-from cgd_jax import Run, stabilize, stabilize_report, sweep, take_over
+from cgd_jax import History, Run, stabilize, stabilize_report, sweep, take_over
 from cgd_jax.control.report import Reason
 
 
@@ -108,10 +108,13 @@ def test_a_lasso_ends_about_as_near_as_plain_sgd_and_does_not_jam():
     assert ours[2] < 0.02
 
 
-def test_weight_decay_outside_the_loss_still_gives_the_ridge_solution():
+@pytest.mark.parametrize("memory", [0, 4])
+def test_weight_decay_outside_the_loss_gives_the_ridge_solution_and_the_run_stays_there(memory):
     base = lambda rate: optax.chain(optax.add_decayed_weights(0.3), optax.sgd(rate))
-    ends, _ = train(lambda rate: Run(least_squares, jnp.zeros(12), stabilize(base(rate))), LARGE_RATES, 1000)
-    assert distance(ends, np.linalg.solve(X.T @ X / 60 + 0.3 * np.eye(12), X.T @ Y / 60)).max() < 1e-4
+    make_run = lambda rate: Run(least_squares, jnp.ones(12), stabilize(base(rate), memory=memory))
+    observe = {"params": History(lambda run: run.params)}
+    points = sweep(make_run, {"rate": LARGE_RATES}, 3000, observe=observe).params.sel(step=slice(500, None))
+    assert distance(points, np.linalg.solve(X.T @ X / 60 + 0.3 * np.eye(12), X.T @ Y / 60)).max() < 1e-4
 
 
 def test_control_returns_to_the_base_when_its_rate_has_decayed():
@@ -147,7 +150,7 @@ def test_a_bad_batch_is_skipped_without_a_trace(memory):
     for bad in ([np.nan, 1.0], [np.inf, 1.0], [0.0, 0.0]):  # the last has a finite loss and a NaN gradient
         update, after = step(x, state, jnp.array(bad))
         assert update.tolist() == [0, 0]
-        jax.tree.map(np.testing.assert_array_equal, after._replace(tally=None), state._replace(tally=None))
+        jax.tree.map(np.testing.assert_array_equal, after._replace(report=None), state._replace(report=None))
         report = stabilize_report(after)
         assert (report.skipped, report.stuck_for, report.repaired) == (1, 1, 3)
         assert (report.why, report.stepped_in_at) == ("bad_batch", 3)
@@ -206,7 +209,7 @@ def test_a_state_saved_by_the_release_carries_over():
 
 def test_wrong_calls_name_their_cause():
     tx, x = stabilize(optax.sgd(1.0)), jnp.ones(2)
-    with pytest.raises(TypeError, match=r"tx.update\(grads, state, params, value_fn=lambda params"):
+    with pytest.raises(TypeError, match=r"tx.update\(grads, opt_state, params, value_fn=lambda params"):
         tx.update(x, tx.init(x), x)
     with pytest.raises(ValueError, match="needs the parameters"):
         tx.update(x, tx.init(x), value_fn=jnp.sum)

@@ -83,6 +83,29 @@ def test_a_spike_is_cut_and_control_is_handed_back_as_it_ends(length):
     assert distance(ends[1], ends[0]) < 0.01
 
 
+@pytest.mark.parametrize("base", ["momentum", "adam"])
+def test_huge_gradients_leave_no_trace_in_the_base_unless_they_last(base):
+    def make_run(length):
+        batch_fn = lambda key, step: (eight_rows(key, step), jnp.where((step >= 200) & (step < 200 + length), 1e4, 1))
+        tx = stabilize(BASES[base](optax.cosine_decay_schedule(0.02, 800)), memory=0)
+        return Run(lambda w, batch: batch[1] * least_squares(w, batch[0]), jnp.ones(12), tx, batch_fn=batch_fn)
+
+    ends, state = train(make_run, [0, 1, 5, 800], 800)
+    report = stabilize_report(state)
+    assert report.skipped.tolist() == [0, 1, 5, 20]
+    assert distance(ends[1:3], ends[0]).max() < 0.01
+
+
+@pytest.mark.parametrize(("start", "largest"), [(0.0, 500.0), (1.0, 1e4)])
+def test_a_constant_in_the_loss_does_not_loosen_the_limit(start, largest):
+    def make_run(constant):
+        loss, tx = lambda w, rows: least_squares(w, rows) + constant, stabilize(optax.adam(3.0), memory=0)
+        return Run(loss, jnp.full(12, start), tx, batch_fn=eight_rows)
+
+    excess = jax.vmap(least_squares)(train(make_run, [0.0, 100.0, largest], 1000)[0]) / least_squares(SOLUTION)
+    assert excess.max() < 1.5  # plain Adam at this rate gives 150
+
+
 def test_a_small_model_is_tried_only_now_and_then_and_never_reset():
     def make_run(memory):
         return lambda rate: Run(

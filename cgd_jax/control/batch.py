@@ -1,4 +1,4 @@
-"""What one call of `update` knows of its batch."""
+"""The arguments of one call of `update`, checked, and tree arithmetic that keeps each leaf's dtype."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from cgd_jax.precision import working_dtype
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params, scalar_loss
 
-CALL = "tx.update(grads, state, params, value_fn=lambda params: loss(params, batch))"
+CALL = "tx.update(grads, opt_state, params, value_fn=lambda params: loss(params, batch))"
 
 
 class Point(NamedTuple):
-    """The loss on this batch, to first order about the parameters. The first two are the same on every replica."""
+    """The loss on this batch, and its value and gradient at the parameters. The loss is the mean over replicas."""
 
     value_fn: Callable[[PyTree], jax.Array]
     value: jax.Array
@@ -49,7 +49,7 @@ def scaled(factor: jax.Array, tree: PyTree) -> PyTree:
 
 
 def _replica_axes(loss: LossFn, params: PyTree) -> tuple[Hashable, ...]:
-    """Those over which the loss communicates. If there are none, the devices may be replicas or separate runs."""
+    """The mapped axes over which the loss communicates. With none, replicas cannot be told from separate runs."""
     mapped = jax.sharding.get_abstract_mesh().manual_axes
     if not mapped:
         return ()

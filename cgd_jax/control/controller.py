@@ -55,7 +55,7 @@ class ControlState(NamedTuple):
 
 
 class TrailingState(NamedTuple):
-    """The same, and where a `Trailing` setpoint has got to."""
+    """The `gain_step` of a `ControlState`, and the present value of a `Trailing` setpoint."""
 
     gain_step: jax.Array | None
     setpoint: PyTree
@@ -88,7 +88,7 @@ def add_control(k1: Gain, k2: Gain, *, setpoint: PyTree = None, mask: Any = None
 
     def update(updates: PyTree, state: Any, params: PyTree = None) -> tuple[PyTree, Any]:
         if params is None:
-            raise ValueError("The controller needs the parameters: call update(grads, state, params).")
+            raise ValueError("The controller needs the parameters: call update(grads, opt_state, params).")
         params = _trained(params, updates)
         if not jax.tree.leaves(params):  # an empty group of optax.partition
             return updates, state
@@ -157,10 +157,10 @@ def _trained(params: PyTree, updates: PyTree) -> PyTree:
 
 
 def _wide_copy(leaf: Any) -> Any:
-    """A copy, since state that aliases the parameters cannot be donated. In half precision it would stall."""
+    """A copy, since state that aliases the parameters cannot be donated. Half precision would round its steps away."""
     if isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf.update(dtype=jnp.promote_types(leaf.dtype, jnp.float32))
-    return None if callable(leaf) else jnp.copy(widen(leaf))  # an equinox model holds its activations
+    return None if callable(leaf) else jnp.copy(widen(leaf))  # an equinox model has functions among its leaves
 
 
 def _followed(setpoint: PyTree, offset: PyTree, rate: jax.typing.ArrayLike) -> PyTree:

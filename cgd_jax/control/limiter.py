@@ -1,4 +1,7 @@
-"""A rate limiter: the multiple of the base's step that keeps the weights from travelling too far for their size."""
+"""A rate limiter: the multiple of the base optimiser's step that keeps the relative travel near that of tuned runs.
+
+`cgd_jax.step_readings` defines the relative travel. docs/stabilize.md has the whole method.
+"""
 
 from typing import NamedTuple
 
@@ -11,112 +14,151 @@ from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 from cgd_jax.step_readings import WINDOW, extend_path, typical_travel
 
-TARGET = 1.7  # times the typical travel: the middle of the range at which tuned runs peak
-TOLERANCE = 1.3  # times the target passes untouched, since near its best rate a run gains nothing from help
-WARM_UP = 40  # steps to half the target. Attention does not recover from a faster start
-HEAD_START = 0.3  # more travel passes meanwhile, since a short run is best at a rate that needs it
-GAIN = 15  # on the agreement, which is near 0 at the best rate and near −0.05 at four times it
-LEAST = 0.25  # share of the target that disagreement leaves, or a run that overshot could never come back
-GROWTH = 0.15  # share of a weight's growth that counts as size, or too large a rate would make room for itself
-LOSS_FLOOR = 4  # size over loss in a freshly initialised network. It stands in for weights that start near zero
-NEAR_ZERO = 0.05  # size over loss below which that begins. Small but working weights need no stand-in
-SPIKE = 5  # times the longest recent step is more than noise or a schedule gives
-SPAN = 4  # the agreement is a mean over the last 1 / SPAN of the run, so that it suits a run of any length
+TARGET = 1.7  # the target over the typical travel: the middle of the range in which tuned runs peak
+TOLERANCE = 1.3  # travel up to this multiple of the target is left alone, since a nearly tuned run needs no help
+WARM_UP = 40  # steps until the target is half its full value. Attention does not recover from a faster start
+HEAD_START = 0.3  # more travel that is left alone during the warm-up, since a short run is best at a high rate
+TRUST_GAIN = 15  # on the agreement, which is near 0 at the best rate and near −0.05 at four times that rate
+MIN_TRUST = 0.25  # without a least value, a run that had overshot could never come back
+GROWTH = 0.15  # the share of the weights' growth that counts as size. With all, a large rate would raise its own limit
+SIZE_PER_LOSS = 4  # in a freshly initialised network. Weights that start near zero are given this size
+NEAR_ZERO = 0.05  # the size per loss below which weights are near zero. Small weights above it still work as a scale
+FIRST_GAIN = 1e-4  # the share of the loss that a step is assumed to gain at first. Float32 hardly resolves less
+SPIKE = 5  # neither noise nor a schedule makes a step this many times longer than all recent ones
+SPAN = 4  # long-term means cover the last 1 / SPAN of the run, so that they suit a run of any length
 
 
-class Gauges(NamedTuple):
-    """The limiter's scalars."""
+class Scalars(NamedTuple):
+    """The limiter's state, but for its two copies of the parameters."""
 
-    scale: jax.Array  # 1 while the base runs free
-    agreement: jax.Array  # mean of backing / size: above 0 if the gradients favour the way travelled
-    usual_step: jax.Array  # the longest recent step, over the size
-    first_step: jax.Array
+    scale: jax.Array  # 1 while the base's steps are left alone
+    agreement: jax.Array  # the mean of gain / size: above 0 if new gradients favour the displacement so far
+    longest_step: jax.Array  # among recent ones, over the size
+    largest_grad_square: jax.Array
+    largest_gain: jax.Array
+    near_zero: jax.Array  # from 0 for an ordinary initialisation to 1 for weights that start at zero
+    first_step: jax.Array  # over the size
+    first_size: jax.Array
     first_loss: jax.Array
-    shortfall: jax.Array  # the share of the first loss by which the size fell short of it
 
 
 class LimiterState(NamedTuple):
     """Two copies of the parameters, and a few scalars."""
 
     start: PyTree
-    path: PyTree  # of the base's steps, before scaling
+    path: PyTree  # the sum of the base's recent steps, before scaling
     steps: jax.Array
-    gauges: jax.Array  # stacked, since each array of a state is one more kernel to compile and launch
+    packed: jax.Array  # the `Scalars` in one array, since each array of a state is a kernel to compile and launch
 
     @property
-    def scale(self) -> jax.Array:
-        """The first of the gauges."""
-        return self.gauges[0]
+    def scalars(self) -> Scalars:
+        return Scalars(*self.packed)
 
 
 class Sums(NamedTuple):
-    """All that is read from the gradient g, the base's step p and the way d = θ − start."""
+    """The sums over the parameters θ, with the gradient g, the base's step p and the displacement d = θ − start."""
 
-    size: jax.Array  # Σ|gᵢθᵢ|, mostly at the weights' first values
+    size: jax.Array  # Σ|gᵢθᵢ|, with θ mostly at its first value
     step: jax.Array  # Σ|gᵢpᵢ|
     path: jax.Array  # the same for the path, with p in it
-    backing: jax.Array  # −g·d
+    gain: jax.Array  # −g·d. If this batch's loss is convex, it has fallen by at least this much since the start
+    grad_square: jax.Array
     step_square: jax.Array
-    way_square: jax.Array
+    displacement_square: jax.Array
 
 
 def init_limiter(params: PyTree) -> LimiterState:
-    """The state before the first step, which notes the start."""
+    """The state before the first step, at which the start is recorded."""
     start, path = optax.tree.zeros_like(params), optax.tree.zeros_like(params)
-    return LimiterState(start, path, jnp.zeros((), jnp.int32), jnp.array([1, 0, 0, 0, 0, 0], working_dtype(params)))
+    scalars = [1 if name == "scale" else 0 for name in Scalars._fields]
+    return LimiterState(start, path, jnp.zeros((), jnp.int32), jnp.array(scalars, working_dtype(params)))
 
 
 def limit(state: LimiterState, point: Point, step: PyTree) -> tuple[LimiterState, jax.Array, Sums]:
-    """Take in the base's step. The step to take is the new scale times the cut, which is below 1 for a spike."""
-    first, t, last = state.steps == 0, state.steps.astype(state.gauges.dtype), Gauges(*state.gauges)
-    start, loss = optax.tree.where(first, point.params, state.start), jnp.abs(point.value)
-    sums = _sums(point, step, extend_path(state.path, step), start, last.shortfall)
-    size = sums.size + jnp.finfo(loss.dtype).tiny
-    first_loss = jnp.where(first, point.value, last.first_loss)
-    shortfall = jnp.where(first, jnp.maximum(1 - size / (NEAR_ZERO * loss), 0), last.shortfall)
-    size += LOSS_FLOOR * shortfall * jnp.minimum(loss, jnp.abs(first_loss))
+    """The state after the base's `step`, the factor that cuts that step if it is a spike, and the sums.
 
-    agreement = last.agreement + SPAN / (t + SPAN) * (sums.backing / size - last.agreement)
-    cut, usual_step = _cut_spike(sums.step / size, last, t)
-    first_step = jnp.where(first, sums.step / size, last.first_step)
-    now = Gauges(last.scale, agreement, usual_step, first_step, first_loss, shortfall)
-    scale = _next_scale(now, t, travel=sums.path / size, reversal=sums.step / sums.path)
-    gauges = jnp.stack(now._replace(scale=jnp.where(cut < 1, last.scale, scale)))
+    The step to take is `step` times that factor and the new state's scale.
+    """
+    first, t, last = state.steps == 0, state.steps.astype(state.packed.dtype), state.scalars
+    start = optax.tree.where(first, point.params, state.start)
+    sums = _sums(point, step, extend_path(state.path, step), start, last.near_zero)
+    size, now = _size(sums, point.value, last, t)
+    cut, longest_step = _cut_spike(sums.step / size, last, t)
+    now = now._replace(
+        agreement=last.agreement + SPAN / (t + SPAN) * (sums.gain / size - last.agreement),
+        longest_step=longest_step,
+        largest_grad_square=jnp.maximum(t / (t + SPAN) * last.largest_grad_square, sums.grad_square),
+        first_step=jnp.where(first, sums.step / size, last.first_step),
+    )
+    scale = _next_scale(now, t, travel=sums.path / size, step=sums.step / size)
+    packed = jnp.stack(now._replace(scale=jnp.where(cut < 1, last.scale, scale)))
     path = extend_path(state.path, scaled(cut, step))
-    return LimiterState(start, path, optax.safe_increment(state.steps), gauges), cut, sums
+    return LimiterState(start, path, optax.safe_increment(state.steps), packed), cut, sums
 
 
-def _sums(point: Point, step: PyTree, path: PyTree, start: PyTree, shortfall: jax.Array) -> Sums:
+def is_outlier(sums: Sums, last: LimiterState) -> jax.Array:
+    """Does this one gradient outweigh a whole window of the largest ones so far?
+
+    Cutting its step would not do: it would stay in the base's momentum, and in Adam's variance for far longer.
+    """
+    return (last.steps > WINDOW) & (sums.grad_square > WINDOW**2 * last.scalars.largest_grad_square)
+
+
+def _sums(point: Point, step: PyTree, path: PyTree, start: PyTree, near_zero: jax.Array) -> Sums:
     """One stacked reduction for each leaf: separate ones are slower."""
 
     def of_leaf(*leaves: jax.Array) -> jax.Array:
         g, x, p, m, x0 = (jnp.asarray(leaf, point.value.dtype) for leaf in leaves)
-        own = jnp.maximum(jnp.abs(x0), shortfall * jnp.abs(x))  # weights that start near zero have to grow
-        weight = GROWTH * jnp.abs(x) + (1 - GROWTH) * own
-        terms = Sums(jnp.abs(g) * weight, jnp.abs(g * p), jnp.abs(g * m), g * (x0 - x), p * p, (x - x0) ** 2)
+        initial = jnp.maximum(jnp.abs(x0), near_zero * jnp.abs(x))  # weights that start near zero have to grow
+        weight = GROWTH * jnp.abs(x) + (1 - GROWTH) * initial
+        terms = Sums(jnp.abs(g) * weight, jnp.abs(g * p), jnp.abs(g * m), g * (x0 - x), g * g, p * p, (x - x0) ** 2)
         return jnp.stack(terms).sum(axis=range(1, g.ndim + 1))
 
-    return Sums(*jax.tree.reduce(jnp.add, jax.tree.map(of_leaf, point.grad, point.params, step, path, start)))
+    parts = jax.tree.leaves(jax.tree.map(of_leaf, point.grad, point.params, step, path, start))
+    # XLA turns a sum of a stack into a chain of additions, and copies that into the kernel of every leaf.
+    return Sums(*jnp.concatenate(parts).reshape(len(parts), -1).sum(axis=0))
 
 
-def _cut_spike(step: jax.Array, last: Gauges, t: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """An outlying step is cut to the usual length and leaves the scale alone, so control returns as the spike ends."""
-    harmless = jnp.maximum(last.usual_step, typical_travel(t) / (SPIKE * last.scale))
-    spike = (t > WINDOW) & (step > SPIKE * harmless)
-    usual = jnp.where(spike, harmless * (1 + SPAN / t), jnp.maximum((1 - 1 / WINDOW) * last.usual_step, step))
-    return jnp.where(spike, harmless / step, 1), usual
+def _size(sums: Sums, loss: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax.Array, Scalars]:
+    """The size of the weights, against which travel is measured, and the scalars that it depends on.
+
+    Weights near zero have no size of their own, and are given one from the loss. But the loss may hold a constant,
+    so it counts only as far as the run could reduce it in `WARM_UP` more steps at its mean rate of gain.
+    """
+    size = sums.size + jnp.finfo(loss.dtype).tiny
+    first_size, first_loss = jnp.where(t == 0, size, last.first_size), jnp.where(t == 0, loss, last.first_loss)
+    largest_gain = jnp.maximum(last.largest_gain, sums.gain)
+    gain_per_step = (FIRST_GAIN * jnp.abs(first_loss) + largest_gain) / (t + 1)
+    reducible = jnp.minimum(jnp.abs(first_loss), WARM_UP * gain_per_step)
+    near_zero = jnp.maximum(last.near_zero, 1 - first_size / (NEAR_ZERO * reducible))
+    now = last._replace(largest_gain=largest_gain, near_zero=near_zero, first_size=first_size, first_loss=first_loss)
+    return size + SIZE_PER_LOSS * near_zero * jnp.minimum(jnp.abs(loss), reducible), now
 
 
-def _next_scale(now: Gauges, t: jax.Array, travel: jax.Array, reversal: jax.Array) -> jax.Array:
-    """`reversal` is the step's length over the path's. It passes 1 if each step undoes the last."""
-    trust, warmed = jnp.maximum(1 + GAIN * now.agreement, LEAST), (t + 1) / (t + 1 + WARM_UP)
+def _cut_spike(step: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The factor that cuts an outlying step to the usual length, and the new `longest_step`.
+
+    A spike leaves the scale alone, so the base is back in control as soon as it ends.
+    """
+    usual = jnp.maximum(last.longest_step, typical_travel(t) / (SPIKE * last.scale))
+    spike = (t > WINDOW) & (step > SPIKE * usual)
+    longest = jnp.where(spike, usual * (1 + SPAN / t), jnp.maximum((1 - 1 / WINDOW) * last.longest_step, step))
+    return jnp.where(spike, usual / step, 1), longest
+
+
+def _next_scale(now: Scalars, t: jax.Array, travel: jax.Array, step: jax.Array) -> jax.Array:
+    """`travel` and `step` are the lengths of the base's path and of its step, over the size."""
+    trust, warmed = jnp.maximum(1 + TRUST_GAIN * now.agreement, MIN_TRUST), (t + 1) / (t + 1 + WARM_UP)
     target = TARGET * typical_travel(t) * trust
-    # A run that starts gently and reaches the ceiling within a window is on a ramp to far beyond it.
+    # A base that is warming up, and reaches the ceiling within a window, is on its way to far above it.
     ramp = jnp.minimum((t + 1) / WINDOW + WINDOW * now.first_step, 1)
     ceiling = ramp * (TOLERANCE * target + HEAD_START * (1 - warmed) * jnp.maximum(trust, 1))
-    # Fold-back: just past the ceiling the scale is still near 1, and far past it the travel is held at the target.
+    # Just above the ceiling the scale is still near 1. Far above it, the travel is held at the target.
     wanted = jnp.maximum(warmed * target / travel, (ceiling / travel) ** 2)
-    # After the warm-up the scale grows at most as about √t: enough for a false alarm, too little to undo a schedule.
-    cycling = jnp.where((now.scale < 1) & (reversal > 1), jnp.minimum(reversal - 1, 1), 0)
-    released = now.scale * (1 + 1 / (t + WINDOW)) ** (trust / 2 + WINDOW * ((1 - warmed) ** 2 - cycling))
-    return jnp.clip(jnp.fmin(wanted, released), jnp.finfo(t.dtype).tiny, 1)
+    # After the warm-up the scale grows at most as about √t: enough to undo a false alarm, but not a schedule's decay.
+    # A step that is lost in rounding cannot show an instability, so the scale would grow far past one unnoticed.
+    growth = jnp.where(now.scale * step > jnp.finfo(t.dtype).eps, trust / 2, 0)
+    # A step is longer than the path if each undoes the last.
+    oscillation = jnp.where((now.scale < 1) & (step > travel), jnp.minimum(step / travel - 1, 1), 0)
+    highest = now.scale * (1 + 1 / (t + WINDOW)) ** (growth + WINDOW * ((1 - warmed) ** 2 - oscillation))
+    return jnp.clip(jnp.fmin(wanted, highest), jnp.finfo(t.dtype).tiny, 1)

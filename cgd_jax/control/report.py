@@ -7,17 +7,30 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.control.line_search import Decision
+from cgd_jax.run import PyTree
 
 
 class Reason(enum.IntEnum):
     """Why `stabilize` stepped in."""
 
     none = 0
-    bad_batch = 1  # the loss, the gradient or the base's step was not finite
+    bad_batch = 1  # the loss, the gradient or the base's step was not finite, or the gradient was an outlier
     overshoot = 2  # a step that was tried on its own batch raised the loss
     spike = 3  # a step was far longer than those before it
     travel = 4  # the weights were moving too far for their size
+
+
+class Decision(NamedTuple):
+    """The step to take, and what the report says of it."""
+
+    step: PyTree
+    multiple: jax.Array  # of the base's step
+    scale: jax.Array  # the limiter's, for the next step
+    skipped: jax.Array
+    overshot: jax.Array | bool
+    effective_rate: jax.Array
+    curvature: jax.Array  # NaN if this step does not show it
+    trials: jax.Array
 
 
 class StabilizeReport(NamedTuple):
@@ -26,13 +39,14 @@ class StabilizeReport(NamedTuple):
     Attributes:
         steps: Calls of `update`.
         repaired: Steps at which the base's update was changed.
-        skipped: Batches passed over because the loss, the gradient or the base's step was not finite.
-        trials: Times the loss was evaluated to try a step. None are with `memory=0`.
+        skipped: Batches passed over because the loss, the gradient or the base's step was not finite, or the
+            gradient was 20 times as large as any before.
+        trials: Times the loss was evaluated to try a step. With `memory=0` there are none.
         stuck_for: Steps in a row, up to the last, that were zero. If this grows, the run is over.
         scale: The multiple of the base's learning rate at the last step.
         effective_rate: Σsᵢ² / Σ|gᵢsᵢ| for the last step s. For SGD this is the learning rate in effect.
         curvature: The loss's second derivative along the last step that was tried. With `memory=0`, along
-            the whole way from the start.
+            the line from the start.
         stepped_in_at: The step, counted from 0, at which it last began to change or skip updates, or −1.
         reason: Why it did, as a code. `why` is its name.
     """
@@ -59,35 +73,35 @@ class StabilizeReport(NamedTuple):
         return Reason(int(self.reason)).name
 
 
-class Tally(NamedTuple):
+class PackedReport(NamedTuple):
     """The report as it is kept in the state: stacked, so that it costs two kernels and not ten."""
 
     counts: jax.Array
     readings: jax.Array
 
     @property
-    def report(self) -> StabilizeReport:
-        """Unstacked. The state of many runs has leading axes."""
+    def unpacked(self) -> StabilizeReport:
+        """The report itself. In a sweep, the arrays have leading axes."""
         counts, readings = (jnp.unstack(stack, axis=-1) for stack in self)
         return StabilizeReport(*counts[:5], *readings, *counts[5:])
 
 
-def init_tally(dtype: jnp.dtype) -> Tally:
+def init_report(dtype: jnp.dtype) -> PackedReport:
     """Before the first step."""
-    return Tally(jnp.array([0, 0, 0, 0, 0, -1, Reason.none], jnp.int32), jnp.array([1, 0, 0], dtype))
+    return PackedReport(jnp.array([0, 0, 0, 0, 0, -1, Reason.none], jnp.int32), jnp.array([1, 0, 0], dtype))
 
 
-def record(tally: Tally, decision: Decision, reason: jax.Array) -> Tally:
-    """Take in one step. `reason` is `none` if it only continues an intervention."""
-    last, bad = tally.report, reason == Reason.bad_batch
+def record(packed: PackedReport, decision: Decision, reason: jax.Array) -> PackedReport:
+    """Add one step to the report. `reason` is `none` if the step only continues an intervention."""
+    last, skipped = packed.unpacked, decision.skipped
     begins = (reason != Reason.none) & ((last.scale == 1) | (reason != last.reason))
-    gains = jnp.array([1, ~bad & (decision.multiple != 1), bad, decision.trials], jnp.int32)
+    increments = jnp.array([1, ~skipped & (decision.multiple != 1), skipped, decision.trials], jnp.int32)
     rest = [
-        jnp.where(decision.rate > 0, 0, optax.safe_increment(last.stuck_for)),
+        jnp.where(decision.effective_rate > 0, 0, optax.safe_increment(last.stuck_for)),
         jnp.where(begins, last.steps, last.stepped_in_at),
         jnp.where(begins, reason, last.reason),
     ]
-    totals = jnp.maximum(tally.counts[:4] + gains, tally.counts[:4])  # stops short of overflow
-    readings = jnp.stack([decision.multiple, decision.rate, decision.curvature])
+    totals = jnp.maximum(packed.counts[:4] + increments, packed.counts[:4])  # stops short of overflow
+    readings = jnp.stack([decision.multiple, decision.effective_rate, decision.curvature])
     readings = jnp.where(jnp.isfinite(readings), readings, jnp.stack([0, 0, last.curvature]))
-    return Tally(jnp.concatenate([totals, jnp.stack(rest)]), readings)
+    return PackedReport(jnp.concatenate([totals, jnp.stack(rest)]), readings)

@@ -9,15 +9,16 @@ import optax
 
 from cgd_jax.checks import as_count
 from cgd_jax.control.batch import Point, like, read_point, scaled
-from cgd_jax.control.limiter import Gauges, LimiterState, init_limiter, limit
-from cgd_jax.control.line_search import Decision, SearchState, StepFor, init_search, try_if_due
-from cgd_jax.control.report import Reason, StabilizeReport, Tally, init_tally, record
+from cgd_jax.control.limiter import LimiterState, Scalars, Sums, init_limiter, is_outlier, limit
+from cgd_jax.control.repeated_batch import SearchState, StepFor, init_search, search_if_due
+from cgd_jax.control.report import Decision, PackedReport, Reason, StabilizeReport, init_report, record
 from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree, real_params
+from cgd_jax.step_readings import WINDOW
 from cgd_jax.updating import call_update
 
-MEMORY = 4  # pairs for a small model, which is where L-BFGS begins to gain little from more
-LARGE_MODEL = 50_000  # parameters, from which full batches are rare and eight more copies are dear
+MEMORY = 4  # L-BFGS pairs for a small model. More gain little
+LARGE_MODEL = 50_000  # parameters. From here on, full batches are rare and eight more copies are costly
 
 
 class StabilizeState(NamedTuple):
@@ -26,7 +27,7 @@ class StabilizeState(NamedTuple):
     base_state: optax.OptState
     limiter: LimiterState
     search: SearchState | None
-    tally: Tally
+    report: PackedReport
 
 
 def stabilize(
@@ -35,11 +36,11 @@ def stabilize(
     """Wrap an optimiser so that it trains at any learning rate that is too large. Not the paper's method.
 
     A healthy step is returned untouched. If the weights move too far for their size, each step is multiplied by a
-    scale below 1. A spike is cut, and a batch that is not finite is skipped. If the batch repeats and the base
-    overshoots, the update is a quasi-Newton step built on the base. Each vanishes where the base comes to rest, so
-    the minimiser does not move. `stabilize_report` tells what was done.
+    scale below 1. A spike is cut, and a batch whose gradient is not finite or is an extreme outlier is skipped. If
+    the batch repeats and the wrapped optimiser, the base, overshoots, the update is an L-BFGS step. Every update
+    vanishes where the base comes to rest, so the minimiser does not move. `stabilize_report` tells what was done.
 
-    `update(grads, state, params, value_fn=...)` needs the loss on this batch as a function of the parameters, with
+    `update(grads, opt_state, params, value_fn=...)` needs the loss on this batch as a function of the parameters, with
     the batch and any dropout key held fixed, or passed as keywords that it names. It is never differentiated. Pass
     `value=` too, to save a forward pass, and `grad=` if `grads` is no longer the gradient of `value_fn`. Call it
     under `jax.jit`, and put clipping, weight decay and schedules inside `optimizer`.
@@ -65,14 +66,14 @@ def stabilize(
     memory = None if memory is None else as_count("memory", memory, least=0)
 
     def init(params: PyTree) -> StabilizeState:
-        if not jax.tree.leaves(params):  # optax.tree.map_params asks so what is shaped like them. The pairs are not.
-            return StabilizeState(optimizer.init(params), init_limiter(params), 0, init_tally(float))  # pyrefly: ignore
+        if not jax.tree.leaves(params):
+            # `optax.tree.map_params` passes a placeholder to find what is shaped like the parameters. The L-BFGS
+            # pairs have one more axis, so a plain leaf takes the place of the search's state.
+            return StabilizeState(optimizer.init(params), init_limiter(params), 0, init_report(float))  # pyrefly: ignore
         arrays = real_params(jax.tree.map(lambda x: jnp.zeros_like(x) if hasattr(x, "dtype") else x, params))
         pairs = (MEMORY if optax.tree.size(arrays) < LARGE_MODEL else 0) if memory is None else memory
-        searching = init_search(arrays, pairs) if pairs else None
-        return StabilizeState(
-            optimizer.init(params), init_limiter(arrays), searching, init_tally(working_dtype(arrays))
-        )
+        search = init_search(arrays, pairs) if pairs else None
+        return StabilizeState(optimizer.init(params), init_limiter(arrays), search, init_report(working_dtype(arrays)))
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, StabilizeState]:
         point = read_point(updates, params, extra, axis_name)
@@ -88,7 +89,7 @@ def stabilize(
     return optax.GradientTransformationExtraArgs(init, update)  # pyrefly: ignore[bad-argument-type]
 
 
-def stabilize_report(state: optax.OptState) -> StabilizeReport:
+def stabilize_report(opt_state: optax.OptState) -> StabilizeReport:
     """Read what `stabilize` has done, from its state or from any tree that holds it once.
 
     Example:
@@ -98,8 +99,8 @@ def stabilize_report(state: optax.OptState) -> StabilizeReport:
         >>> print(report.why, report.stepped_in_at, report.curvature, report.effective_rate)
         overshoot 0 4.0 0.25
     """
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Tally))
-    reports = [node.report for node in nodes if isinstance(node, Tally)]
+    nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, PackedReport))
+    reports = [node.unpacked for node in nodes if isinstance(node, PackedReport)]
     if len(reports) != 1:
         raise ValueError(f"Expected the state of one stabilize(...), but found {len(reports)}.")
     return reports[0]
@@ -143,23 +144,55 @@ def _child(node: PyTree, name: str, default: PyTree) -> PyTree:
 
 
 def _control(
-    step: PyTree, base_state: optax.OptState, point: Point, step_for: StepFor, state: StabilizeState
+    step: PyTree, base_state: optax.OptState, point: Point, step_for: StepFor, last: StabilizeState
 ) -> tuple[PyTree, StabilizeState]:
-    limiter, cut, sums = limit(state.limiter, point, step)
-    finite = jnp.isfinite(point.value + sums.size + sums.step + sums.path)
-    multiple = jnp.where(finite, cut * limiter.scale, 0)
-    curvature = 2 * (Gauges(*limiter.gauges).first_loss - point.value - sums.backing) / sums.way_square
-    rate = multiple * sums.step_square / sums.step
-    decision = Decision(
-        state.search, scaled(multiple, step), multiple, limiter.scale, False, rate, curvature, jnp.int32(0)
+    """The update and the next state, given the base's `step` and its state after that."""
+    limiter, cut, sums = limit(last.limiter, point, step)
+    # If a window of gradients in a row are outliers, the loss has changed for good.
+    outlier = is_outlier(sums, last.limiter) & (last.report.unpacked.stuck_for < WINDOW)
+    skipped = outlier | ~jnp.isfinite(point.value + sums.size + sums.step + sums.path)
+    skipped = _computed_once(skipped.astype(cut.dtype)) > 0
+    decision, search = _limited(step, cut, skipped, point, limiter.scalars, sums), last.search
+    if search is not None:
+        decision, search = search_if_due(decision, search, point, scaled(cut, step), step_for, last.limiter)
+    report = record(last.report, decision, _reason(decision, cut, last.limiter))
+    # A skipped batch changes nothing. This selects, since on an accelerator a branch would wait for the host.
+    after = base_state, limiter._replace(start=None, packed=limiter.packed.at[0].set(decision.scale))
+    base_state, kept = optax.tree.where(skipped, (last.base_state, last.limiter._replace(start=None)), after)
+    return decision.step, StabilizeState(base_state, kept._replace(start=limiter.start), search, report)
+
+
+def _limited(step: PyTree, cut: jax.Array, skipped: jax.Array, point: Point, now: Scalars, sums: Sums) -> Decision:
+    """The limiter's decision."""
+    multiple = _computed_once(jnp.where(skipped, 0, cut * now.scale))
+    return Decision(
+        scaled(multiple, step),
+        multiple,
+        now.scale,
+        skipped,
+        overshot=False,
+        effective_rate=multiple * sums.step_square / sums.step,
+        curvature=jnp.where(
+            skipped, jnp.nan, 2 * (now.first_loss - point.value - sums.gain) / sums.displacement_square
+        ),
+        trials=jnp.int32(0),
     )
-    if state.search is not None:
-        decision = try_if_due(decision, finite, point, scaled(cut, step), step_for, state.limiter)
-    reason = jnp.where((decision.scale < 1) & (state.limiter.scale == 1), Reason.travel, Reason.none)
-    for cause, code in [(cut < 1, Reason.spike), (decision.overshot, Reason.overshoot), (~finite, Reason.bad_batch)]:
-        reason = jnp.where(cause, code, reason).astype(jnp.int32)
-    # Selected, not branched around, since on an accelerator each branch waits for the host.
-    after = base_state, limiter._replace(start=None, gauges=limiter.gauges.at[0].set(decision.scale))
-    base_state, kept = optax.tree.where(finite, after, (state.base_state, state.limiter._replace(start=None)))
-    tally = record(state.tally, decision, reason)
-    return decision.step, StabilizeState(base_state, kept._replace(start=limiter.start), decision.state, tally)
+
+
+def _computed_once(scalar: jax.Array) -> jax.Array:
+    """A finite `scalar`, unchanged. XLA copies cheap arithmetic into every leaf's kernel, but never a remainder."""
+    return jax.lax.rem(scalar, jnp.full_like(scalar, jnp.inf))
+
+
+def _reason(decision: Decision, cut: jax.Array, last: LimiterState) -> jax.Array:
+    """The gravest cause of an intervention that arose at this step."""
+    causes = {
+        Reason.bad_batch: decision.skipped,
+        Reason.overshoot: decision.overshot,
+        Reason.spike: cut < 1,
+        Reason.travel: (decision.scale < 1) & (last.scalars.scale == 1),
+    }
+    reason = jnp.int32(Reason.none)
+    for code, holds in reversed(causes.items()):  # `jnp.select` would cost a reduction
+        reason = jnp.where(holds, jnp.int32(code), reason)
+    return reason

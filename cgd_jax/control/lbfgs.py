@@ -1,4 +1,4 @@
-"""Quasi-Newton steps, from the changes of the gradient while the batch repeats."""
+"""L-BFGS steps, from the changes of the gradient while the batch repeats."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class Pairs(NamedTuple):
     """Recent steps, newest first, and the change of the gradient over each: nearly the Hessian times the step."""
 
     steps: PyTree
-    changes: PyTree  # until the next gradient is known, the newest row holds the last one
+    changes: PyTree  # until the next gradient is known, the newest row holds the last gradient
     weights: jax.Array  # 1 / (step · change), or 0 if the pair is of no use
 
 
@@ -33,7 +33,7 @@ def init_pairs(params: PyTree, memory: int) -> Pairs:
 
 def open_pair(pairs: Pairs, step: PyTree, grad: PyTree) -> Pairs:
     """Drop the oldest pair, and begin one with the step that is now taken."""
-    return _before(Pairs(step, grad, jnp.zeros_like(pairs.weights[0])), stacks.take(pairs, slice(-1)))
+    return _prepend(Pairs(step, grad, jnp.zeros_like(pairs.weights[0])), stacks.take(pairs, slice(-1)))
 
 
 def close_pair(pairs: Pairs, grad: PyTree) -> Pairs:
@@ -41,40 +41,40 @@ def close_pair(pairs: Pairs, grad: PyTree) -> Pairs:
     step, last_grad, _ = stacks.take(pairs, 0)
     change = optax.tree.sub(grad, last_grad)
     descent, curvature = -dot(last_grad, step), dot(step, change)
-    shortfall = jnp.where(descent > 0, jnp.maximum(DAMPING - curvature / descent, 0), 0)
-    weight = 1 / (curvature + shortfall * descent)
+    damping = jnp.where(descent > 0, jnp.maximum(DAMPING - curvature / descent, 0), 0)
+    weight = 1 / (curvature + damping * descent)
     usable = (jnp.isfinite(weight) & (weight > 0)).astype(weight.dtype)
-    newest = scaled(usable, Pairs(step, _add(change, -shortfall, last_grad), weight))
-    return _before(newest, stacks.take(pairs, slice(1, None)))
+    newest = scaled(usable, Pairs(step, _add_scaled(change, -damping, last_grad), weight))
+    return _prepend(newest, stacks.take(pairs, slice(1, None)))
 
 
-def secant_step(pairs: Pairs, grad: PyTree, respond: Callable, guess: jax.Array) -> tuple[PyTree, jax.Array]:
-    """The two-loop recursion of L-BFGS, with the base optimiser's response as the first guess at −H⁻¹.
+def lbfgs_step(pairs: Pairs, grad: PyTree, precondition: Callable, guess: jax.Array) -> tuple[PyTree, jax.Array]:
+    """The two-loop recursion of L-BFGS, with a multiple of `precondition` as the initial estimate of −H⁻¹.
 
-    So Adam keeps its scaling, and a frozen parameter stays frozen. Returns the step, and the multiple of the
-    response that it takes outside the span of the pairs, or 0 if the step is of no use. That is `guess` if the
-    newest pair tells nothing, as at a minimum, which the base's own step would leave on stale momentum.
+    So Adam keeps its scaling, and a frozen parameter stays frozen. Returns the step and that multiple, which is 0 if
+    the step is not a descent direction. It is `guess` if the newest pair shows no curvature, as at a minimum: the
+    base's own step would leave that minimum on its old momentum.
     """
 
     def remove(rest: PyTree, pair: Pairs) -> tuple[PyTree, jax.Array]:
         length = pair.weights * dot(pair.steps, rest)
-        return _add(rest, -length, pair.changes), length
+        return _add_scaled(rest, -length, pair.changes), length
 
     def restore(step: PyTree, removed: tuple[Pairs, jax.Array]) -> tuple[PyTree, None]:
         pair, length = removed
-        return _add(step, -length - pair.weights * dot(pair.changes, step), pair.steps), None
+        return _add_scaled(step, -length - pair.weights * dot(pair.changes, step), pair.steps), None
 
     rest, lengths = jax.lax.scan(remove, grad, pairs)
     _, change, weight = stacks.take(pairs, 0)
-    multiple = jnp.where(weight > 0, -1 / (weight * dot(change, respond(change))), guess)
-    step, _ = jax.lax.scan(restore, scaled(multiple, respond(rest)), (pairs, lengths), reverse=True)
+    multiple = jnp.where(weight > 0, -1 / (weight * dot(change, precondition(change))), guess)
+    step, _ = jax.lax.scan(restore, scaled(multiple, precondition(rest)), (pairs, lengths), reverse=True)
     descent = -dot(grad, step)
     return step, jnp.where(jnp.isfinite(descent + multiple) & (descent >= 0) & (multiple > 0), multiple, 0)
 
 
-def _add(tree: PyTree, factor: jax.Array, other: PyTree) -> PyTree:
+def _add_scaled(tree: PyTree, factor: jax.Array, other: PyTree) -> PyTree:
     return like(tree, optax.tree.add(tree, scaled(factor, other)))
 
 
-def _before(pair: Pairs, pairs: Pairs) -> Pairs:
+def _prepend(pair: Pairs, pairs: Pairs) -> Pairs:
     return jax.tree.map(lambda row, rows: jnp.concatenate([row[None], rows]), pair, pairs)
