@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from all_optimizers import REFUSED
+from all_optimizers import OPTIMIZERS, REFUSED
 
 from cgd_jax import Run, Trailing, cgd, diagnose, trajectory
 
@@ -30,11 +30,19 @@ FREEZE = optax.freeze({"sharp": True, "flat": False})
 )
 def test_the_edge_ratio_has_its_closed_form(dtype, optimizer, ratio, leaf):
     found = diagnose(Run(bowl, START, optimizer), learning_rate=0.1)
-    assert (found.edge_ratio, found.critical_rate) == pytest.approx(
-        (ratio, 0.1 / ratio), rel=300 * float(np.finfo(dtype).eps)
-    )
+    assert found.edge_ratio == pytest.approx(ratio, rel=300 * float(np.finfo(dtype).eps))
     assert found.shares[leaf] == pytest.approx(1, abs=1e-5)
     assert (found.verdict, next(iter(found.ranked_shares))) == ("stable", leaf)
+
+
+@pytest.mark.parametrize("name", ["adamw", "cocob", "madgrad", "schedule_free_sgd"])
+def test_a_critical_rate_is_given_only_where_the_ratio_follows_the_rate(name):
+    make = lambda rate: OPTIMIZERS[name](jnp.float32(rate))
+    _, run = trajectory(Run(bowl, START, make(0.01)), 5)
+    found = diagnose(run, learning_rate=0.01)
+    assert found.edge_ratio > 0 and np.isnan(found.critical_rate) == (name != "adamw")
+    if name == "adamw":
+        assert diagnose(dataclasses.replace(run, optimizer=make(found.critical_rate))).edge_ratio == pytest.approx(1)
 
 
 def test_the_present_rate_is_the_schedules_and_an_injected_one_is_found():
@@ -103,34 +111,44 @@ def test_a_fresh_adam_is_read_once_it_has_a_second_moment():
     assert 0 < found.edge_ratio < 0.01 and "24 steps on" in found.reason
 
 
-def regression(rate, noise, step=1000):
+def regression(rate, noise, step=1000, start=1.0, constant=0.0):
     """One feature of ±1, so the curvature is 1. SGD then jitters with a variance of rate/(2 − rate) × noise²."""
     draw = lambda key, _: jax.random.rademacher(key, (2,), jnp.float32) * jnp.stack([1, noise])
-    loss = lambda w, batch: (batch[0] * (w - 1) - batch[1]) ** 2 / 2
-    return Run(loss, 1.0, optax.sgd(jnp.float32(rate)), batch_fn=draw, step=step)
+    loss = lambda w, batch: (batch[0] * (w - 1) - batch[1]) ** 2 / 2 + jnp.float32(constant)
+    return Run(loss, start, optax.sgd(jnp.float32(rate)), batch_fn=draw, step=step)
 
 
 def test_the_readings_on_minibatches_have_their_closed_forms():
     found = diagnose(regression(0.5, 0.01), trial_steps=600)
     assert (found.edge_ratio, found.step_ratio) == pytest.approx((0.25, 0.25), rel=1e-3)
-    assert found.noise_share == pytest.approx(0.25, rel=0.3)
+    assert found.noise_loss == pytest.approx(0.5 / 1.5 * 0.01**2 / 2, rel=0.3)
 
 
 @pytest.mark.parametrize(
-    ("rate", "noise", "step", "verdict", "cause"),
+    ("rate", "noise", "step", "start", "verdict", "cause"),
     [
-        (0.2, 0.01, 1000, "stable", "not too high"),
-        (1.2, 0.001, 1000, "marginal", "takes back 60%"),
-        (1.6, 0.01, 1000, "unstable", "takes back 80%"),
-        (0.4, 2.0, 10**5, "unstable", "times as far"),
-        (0.95, 0.15, 1000, "unstable", "noise of the steps"),
-        (0.95, 0.001, 1000, "stable", "not too high"),
-        (0.4, 2.0, 0, "stable", "not too high"),
+        (0.2, 0.01, 1000, 1.0, "stable", "tuned runs"),
+        (1.2, 0.01, 1000, 1.0, "marginal", "takes back 60%"),
+        (1.6, 0.01, 1000, 1.0, "unstable", "takes back 80%"),
+        (0.4, 2.0, 10**5, 1.0, "unstable", "times as far"),
+        (0.4, 2.0, 0, 1.0, "stable", "tuned runs"),
+        (0.01, 0.1, 1000, 9.0, "unstable", "weights are too large"),
+        (0.001, 0.1, 1000, 9.0, "inconclusive", "weights are too large"),
     ],
 )
-def test_the_verdict_on_minibatches(rate, noise, step, verdict, cause):
-    found = diagnose(regression(rate, noise, step))
-    assert found.verdict == verdict and cause in found.reason
+def test_the_verdict_on_minibatches_is_the_same_with_a_constant_in_the_loss(rate, noise, step, start, verdict, cause):
+    found, shifted = (diagnose(regression(rate, noise, step, start, constant)) for constant in (0.0, -0.5))
+    assert found.verdict == shifted.verdict == verdict and cause in found.reason
+    assert found.noise_loss == shifted.noise_loss
+
+
+def test_weights_that_adagrad_inflated_are_not_called_stable():
+    pairs = lambda key, _: jax.random.randint(key, (2, 16), 0, 20)
+    loss = lambda w, pair: jnp.mean((jnp.sum(w[0, pair[0]] * w[1, pair[1]], axis=1) - jnp.sin(pair[0])) ** 2)
+    start = np.random.default_rng(0).normal(size=(2, 20, 12)).astype("f") / 10
+    for rate, verdict in [(0.1, "stable"), (30.0, "inconclusive")]:
+        _, run = trajectory(Run(loss, start, optax.adagrad(jnp.float32(rate)), batch_fn=pairs), 100)
+        assert diagnose(run).verdict == verdict
 
 
 def test_a_loss_with_no_second_derivative_gets_the_forward_readings():
@@ -163,6 +181,7 @@ def test_a_stopped_target_moves_and_a_rounded_weight_is_smooth(loss, ratio):
         (jnp.square, np.nan, 0.1, "diverged"),
         (lambda x: (jax.nn.relu(x) - 1) ** 2, -1.0, 0.1, "collapsed"),
         (lambda x: x**2 + 1, 0.0, 0.1, "stable"),
+        (lambda x: jax.nn.relu(1 - x) + 1, 2.0, 0.1, "stable"),
         (lambda x: x**2 + 1, 0.0, 1.1, "unstable"),
         (jnp.square, 1.0, 0.0, "inconclusive"),
         (jnp.square, 1.0, -0.1, "inconclusive"),
@@ -180,6 +199,14 @@ def test_dead_units_are_seen_behind_a_live_bias_and_a_stopped_layer_is_not_dead(
     assert diagnose(Run(loss, params, optax.sgd(0.01), batch_fn=draw)).verdict == verdict
 
 
+def test_a_layer_that_few_batches_reach_is_dead_unless_it_does_work_on_them():
+    nearly_dead = lambda p, step: (jax.nn.relu(p["w"] + 2 * (step % 8 == 0)).sum() + p["bias"] - 1) ** 2
+    run = Run(nearly_dead, {"w": -jnp.ones(3), "bias": 0.0}, optax.sgd(0.01), batch_fn=lambda _, step: step)
+    assert diagnose(run).verdict == "collapsed"
+    experts = lambda p, step: (jnp.stack(p)[step % 4] - 1) ** 2
+    assert diagnose(Run(experts, [0.9] * 4, optax.sgd(0.01), batch_fn=lambda _, step: step)).verdict == "stable"
+
+
 def test_half_precision_is_widened_and_the_report_names_the_leaves():
     params = {"block": {"w": jnp.ones(2, jnp.bfloat16), "unused": None}, "$b$": jnp.ones((), jnp.bfloat16)}
     loss = lambda p: (p["block"]["w"].sum() + p["$b$"]) ** 2 / 2
@@ -190,7 +217,7 @@ def test_half_precision_is_widened_and_the_report_names_the_leaves():
 
 def test_bad_input_is_named():
     run = Run(bowl, START, optax.sgd(0.1))
-    with pytest.raises(TypeError, match="opt_state=state"):
+    with pytest.raises(TypeError, match="opt_state=opt_state"):
         diagnose(optax.sgd(0.1))
     with pytest.raises(TypeError, match="under jit"):
         jax.jit(lambda params: diagnose(dataclasses.replace(run, params=params)))(START)

@@ -10,6 +10,7 @@ import optax
 from cgd_jax.curvature import stacks
 from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
+from cgd_jax.stability.stages import while_loop
 from cgd_jax.trees import dot
 
 _SQUARINGS = 24
@@ -23,58 +24,58 @@ class Ritz(NamedTuple):
     value: jax.Array
     vector: PyTree
     residual: jax.Array
-    products: jax.Array
 
 
 class _Krylov(NamedTuple):
     basis: PyTree  # each leaf has a leading axis, of which `size` rows are filled
     hessenberg: jax.Array
-    remainder: PyTree  # the next basis vector, times `length`
-    length: jax.Array
+    next_vector: PyTree
     size: jax.Array
-    value: jax.Array
-    weights: jax.Array
-    residual: jax.Array
+    ritz: Ritz  # with the vector's coordinates in the basis
+    unfinished: jax.Array
 
 
 def rightmost_pair(matvec: Callable[[PyTree], PyTree], start: PyTree, most_products: int, tol: float) -> Ritz:
     """Iterate until the residual is under `tol` times the value, or the products are spent. It keeps a vector each."""
-    dtype = working_dtype(start)
-    zero, rounding = jnp.zeros((), dtype), 100 * jnp.finfo(dtype).eps
-    basis = stacks.zeros(start, most_products)
-    hessenberg, weights = jnp.zeros((most_products + 1, most_products), dtype), jnp.zeros(most_products, dtype)
-    first = _Krylov(basis, hessenberg, start, jnp.sqrt(dot(start, start)), jnp.int32(0), zero, weights, zero)
 
-    def unfinished(krylov: _Krylov) -> jax.Array:
-        rough = (krylov.size < _LEAST_PRODUCTS) | (krylov.residual > tol * jnp.abs(krylov.value))
-        return rough & (krylov.size < most_products) & (krylov.length > rounding * jnp.abs(krylov.hessenberg).max())
+    def extend(krylov: _Krylov) -> _Krylov:
+        return _extend(krylov, matvec(krylov.next_vector), tol)
 
-    last = jax.lax.while_loop(unfinished, lambda krylov: _extend(matvec, krylov), first)
-    vector = jax.lax.fori_loop(
-        0,
-        last.size,
-        lambda j, total: optax.tree.add_scale(total, last.weights[j], stacks.take(last.basis, j)),
-        optax.tree.zeros_like(start),
+    last = while_loop(lambda krylov: krylov.unfinished, extend, _empty(start, most_products))
+    return last.ritz._replace(vector=_combine(last.ritz.vector, last.basis))
+
+
+_combine = jax.jit(stacks.combine)
+
+
+@jax.jit(static_argnums=1)
+def _empty(start: PyTree, rows: int) -> _Krylov:
+    length, dtype = jnp.sqrt(dot(start, start)), working_dtype(start)
+    hessenberg, ritz = jnp.zeros((rows + 1, rows), dtype), Ritz(*(jnp.zeros(shape, dtype) for shape in ((), rows, ())))
+    return _Krylov(
+        stacks.zeros(start, rows), hessenberg, optax.tree.scale(1 / length, start), jnp.int32(0), ritz, length > 0
     )
-    return Ritz(last.value, vector, last.residual, last.size)
 
 
-def _extend(matvec: Callable[[PyTree], PyTree], krylov: _Krylov) -> _Krylov:
-    vector, size = optax.tree.scale(1 / krylov.length, krylov.remainder), krylov.size + 1
-    basis = stacks.put(krylov.basis, krylov.size, vector)
+@jax.jit(donate_argnames="krylov")
+def _extend(krylov: _Krylov, product: PyTree, tol: float) -> _Krylov:
+    basis, size = stacks.put(krylov.basis, krylov.size, krylov.next_vector), krylov.size + 1
 
     def orthogonalize(j: jax.Array, carry: tuple[PyTree, jax.Array]) -> tuple[PyTree, jax.Array]:
         (remainder, column), row = carry, stacks.take(basis, j)
         overlap = dot(row, remainder)
         return optax.tree.add_scale(remainder, -overlap, row), column.at[j].set(overlap)
 
-    remainder, column = jax.lax.fori_loop(0, size, orthogonalize, (matvec(vector), krylov.hessenberg[:, krylov.size]))
+    remainder, column = jax.lax.fori_loop(0, size, orthogonalize, (product, krylov.hessenberg[:, krylov.size]))
     length = jnp.sqrt(dot(remainder, remainder))
     hessenberg = krylov.hessenberg.at[:, krylov.size].set(column.at[size].set(length))
-    return _Krylov(basis, hessenberg, remainder, length, size, *_small_pair(hessenberg, size))
+    ritz = _small_pair(hessenberg, size)
+    rough = (size < _LEAST_PRODUCTS) | (ritz.residual > tol * jnp.abs(ritz.value))
+    can_grow = (size < len(ritz.vector)) & (length > 100 * jnp.finfo(length.dtype).eps * jnp.abs(hessenberg).max())
+    return _Krylov(basis, hessenberg, optax.tree.scale(1 / length, remainder), size, ritz, rough & can_grow)
 
 
-def _small_pair(hessenberg: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _small_pair(hessenberg: jax.Array, size: jax.Array) -> Ritz:
     """The rightmost pair of the filled square, and its residual. By squaring, since a TPU has no `eig`."""
     filled = (jnp.arange(hessenberg.shape[1]) < size).astype(hessenberg.dtype)
     square = filled[:, None] * hessenberg[:-1]
@@ -89,4 +90,4 @@ def _small_pair(hessenberg: jax.Array, size: jax.Array) -> tuple[jax.Array, jax.
     weights = weights / jnp.linalg.norm(weights)
     image = hessenberg @ weights
     value = weights @ image[:-1]
-    return value, weights, jnp.linalg.norm(image - value * jnp.append(weights, 0))
+    return Ritz(value, weights, jnp.linalg.norm(image - value * jnp.append(weights, 0)))

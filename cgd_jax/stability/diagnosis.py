@@ -1,8 +1,9 @@
 """`diagnose`: is this run stable, how close is it, and which layer?"""
 
 import dataclasses
+import itertools
 import textwrap
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +11,20 @@ import numpy as np
 import optax
 
 from cgd_jax.checks import as_count
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
 from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree, Run
 from cgd_jax.stability import judgement
-from cgd_jax.stability.edge import NO_DERIVATIVE, Edge, read_edge
-from cgd_jax.stability.gain import Response, as_whole_step, examine
+from cgd_jax.stability.edge import mode_shares, read_edge, step_hessian, unread_edge
+from cgd_jax.stability.gain import as_whole_step, classify_step, small_gradient
 from cgd_jax.stability.judgement import Judgement
 from cgd_jax.stability.linearization import check_concrete
 from cgd_jax.stability.report import Diagnosis
-from cgd_jax.stability.traced_update import Point, TracedUpdate, is_number
-from cgd_jax.stability.trials import Copy, try_steps
-from cgd_jax.stability.vectors import pack
+from cgd_jax.stability.stages import NoDerivativeError, pack
+from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_counter, next_update
+from cgd_jax.stability.trials import RunCopy, has_inflated_weights, is_collapsed, try_steps
 from cgd_jax.step_readings import typical_travel
-from cgd_jax.trees import all_finite
+from cgd_jax.tracing import trace
+from cgd_jax.trees import all_finite, largest
 
 _MOST_CALLS = 256  # of the optimiser in one step, as under accumulation
 _MOST_RESIDUAL = 0.25  # over the edge ratio
@@ -57,11 +58,12 @@ class _Reading(NamedTuple):
     note: str = ""
 
 
+@full_precision()
 def diagnose(run: Run, *, learning_rate: float | None = None, trial_steps: int = 24, max_hvps: int = 20) -> Diagnosis:
     """Is this run stable, how close to the edge is it, and in which layer? Print the result for a report.
 
     It works on a copy, for any optax optimiser, from what that optimiser's `update` does. From a loop of your
-    own, call `diagnose(Run(loss, params, tx, opt_state=state, batch_fn=batch_fn, step=step))`. Without a
+    own, call `diagnose(Run(loss, params, tx, opt_state=opt_state, batch_fn=batch_fn, step=step))`. Without a
     `batch_fn`, the loss is taken to be that of a full batch.
 
     Args:
@@ -78,10 +80,11 @@ def diagnose(run: Run, *, learning_rate: float | None = None, trial_steps: int =
         >>> print(found.verdict, f"{found.edge_ratio:.3f} {found.critical_rate:.3f} {found.shares['sharp']:.0%}")
         unstable 1.200 0.500 100%
     """
-    _check(run, learning_rate, trial_steps, max_hvps)
+    _check(run, learning_rate)
+    trial_steps, max_hvps = as_count("trial_steps", trial_steps, least=4), as_count("max_hvps", max_hvps)
     rate = _injected_rate(run.opt_state) if learning_rate is None else float(learning_rate)
-    copy, minibatches = Copy.of(run), run.batch_fn is not None
     unread = Diagnosis(*judgement.IDLE, shares=jax.tree.map(lambda _: np.nan, run.params), learning_rate=rate)
+    copy = RunCopy.of(run)
     if not _is_finite(copy.point):
         return _judged(unread, judgement.DIVERGED)
     if (cycle := _find_cycle(copy)) is None:
@@ -91,40 +94,38 @@ def diagnose(run: Run, *, learning_rate: float | None = None, trial_steps: int =
     # A step of several calls is tried whole, from the call after one that moved.
     start = copy if cycle.calls == 1 else copy.called()
     trials, end = try_steps(start, trial_steps, cycle.calls)
-    if trials.loss.all() and copy.is_mostly_dead(trials.silent, nearby=not minibatches):
+    if is_collapsed(end, trials):
         return _judged(unread, judgement.COLLAPSED)
     if np.isnan(reading.ratio) and _is_finite(end.point):
         # Adam's first step is the gradient's sign. It has an edge only once it has a second moment.
         later = _edge_reading(end.called(cycle.calls - 1), cycle, max_hvps)
         note = f"The edge ratio is from {trial_steps} steps on, since the present state has none."
         reading = reading if np.isnan(later.ratio) else later._replace(note=note)
-    step = int(end.point.step) // cycle.calls
-    verdict, reason = judgement.judge(reading.ratio, trials, step, minibatches)
+    step, minibatches = int(end.point.step) // cycle.calls, run.batch_fn is not None
+    judged = judgement.judge(reading.ratio, trials, step, minibatches, lambda: has_inflated_weights(start, trials))
     shares = start.step_shares(start.called(cycle.calls)) if reading.shares is None else reading.shares
     return Diagnosis(
-        verdict,
-        f"{reason} {reading.note}".strip(),
+        judged.verdict,
+        f"{judged.reason} {reading.note}".strip(),
         jax.tree.map(float, jax.device_get(shares)),
         reading.ratio,
         trials.step_ratio,
-        *((trials.travel, float(typical_travel(step)), trials.noise_share) if minibatches else ()),
+        *((float(trials.travel[-1]), float(typical_travel(step)), trials.noise_loss) if minibatches else ()),
+        mean_loss=float(trials.loss.mean(dtype=float)),
+        critical_factor=_critical_factor(reading.ratio, run, copy.update),
         learning_rate=rate,
     )
 
 
-def _check(run: Run, learning_rate: float | None, trial_steps: int, max_hvps: int) -> None:
+def _check(run: Run, learning_rate: float | None) -> None:
     if not isinstance(run, Run):
         raise TypeError(
             f"diagnose takes a Run, got {type(run).__name__}. From a loop of your own, "
-            "pass cgd_jax.Run(loss_fn, params, optimizer, opt_state=state)."
+            "pass cgd_jax.Run(loss_fn, params, optimizer, opt_state=opt_state)."
         )
     check_concrete((run.params, run.opt_state))
     if learning_rate is not None and (callable(learning_rate) or np.ndim(learning_rate) or not learning_rate > 0):
         raise ValueError(f"learning_rate must be one positive number, such as a schedule's peak, got {learning_rate}.")
-    max_hvps = as_count("max_hvps", max_hvps)
-    trial_steps = as_count("trial_steps", trial_steps)
-    if trial_steps < 4:
-        raise ValueError(f"trial_steps must be at least 4, got {trial_steps}.")
 
 
 def _injected_rate(opt_state: PyTree) -> float:
@@ -133,69 +134,72 @@ def _injected_rate(opt_state: PyTree) -> float:
     return float(rates[0]) if len(rates) == 1 else np.nan
 
 
+def _critical_factor(edge_ratio: float, run: Run, update: TracedUpdate) -> float:
+    """The ratio follows the rate, unless the step also pulls on a stored copy of the parameters."""
+    init, constants = trace(run.optimizer.init, run.params)
+    copies = init.depends_on([False] * len(constants) + [True] * len(jax.tree.leaves(run.params)))
+    if any(itertools.compress(jax.tree.leaves(copies), update.needs.leaves)):
+        return np.nan
+    return np.inf if edge_ratio <= 0 else 1 / edge_ratio
+
+
 def _judged(diagnosis: Diagnosis, judged: Judgement) -> Diagnosis:
     return dataclasses.replace(diagnosis, **judged._asdict())
 
 
-def _find_cycle(copy: Copy) -> _Cycle | None:
+def _find_cycle(copy: RunCopy) -> _Cycle | None:
     """Call the optimiser until it has twice stepped downhill. The first pause may be a part of a cycle, or warm-up."""
+    update, point, small = copy.update, copy.point, small_gradient(copy.point.grad)
     downhill, climbs = {}, False
     for call in range(2 * _MOST_CALLS):
-        following, moves, wraps = copy.rehearsed()
-        if moves and "climbs" in _objections(copy):
+        updates, state = next_update(update, point._replace(grad=small), 1.0)
+        moves = _moves(updates)
+        if moves and "climbs" in _objections(update, point):
             climbs = True
         elif moves:
-            downhill[call] = wraps
+            counters = [pair for pair in zip(state, point.state, strict=True) if is_counter(pair[0])]
+            downhill[call] = any(np.less(new, old).any() for new, old in counters)
         if len(downhill) == 2 or call >= _MOST_CALLS + sum(downhill):
             break
-        copy = following
+        point = point._replace(state=next_update(update, point, 1.0)[1])
     if not downhill:
         return None
     first, last = min(downhill), max(downhill)
-    # Among calls that all move, one that ends a cycle does more than step, as when Lookahead synchronises.
+    # Among calls that all move, one whose counter wraps round does more than step, as when Lookahead synchronises.
     return _Cycle(last if downhill[first] and last == first + 1 else first, max(last - first, 1), climbs)
 
 
-def _objections(copy: Copy) -> list[str]:
+def _objections(update: TracedUpdate, point: Point) -> list[str]:
     try:
-        return [name for name, holds in _examine(copy.update, copy.point)._asdict().items() if holds]
-    except NO_DERIVATIVE:
+        return [name for name, holds in classify_step(update, point)._asdict().items() if holds]
+    except NoDerivativeError:
         return []
 
 
-def _edge_reading(copy: Copy, cycle: _Cycle, max_hvps: int) -> _Reading:
+def _edge_reading(copy: RunCopy, cycle: _Cycle, max_hvps: int) -> _Reading:
+    loss, update, point = copy
     if cycle.calls > 1 and not cycle.climbs:
-        copy = copy._replace(point=_as_whole_step(copy.update, copy.point, cycle.calls))
-    if objections := ["climbs"] if cycle.climbs else _objections(copy):
+        point = as_whole_step(update, point, cycle.calls)
+    if objections := ["climbs"] if cycle.climbs else _objections(update, point):
         return _Reading(note=_OBJECTIONS[objections[0]])
     try:
-        ratio, residual, shares = _read_edge(copy.loss, copy.update, copy.point, cycle.calls, max_hvps)
-    except NO_DERIVATIVE as error:
+        hessian = step_hessian(loss, point.params, point.step)
+        edge = read_edge(hessian, update, point, cycle.calls, unread_edge(point.params), max_hvps)
+    except NoDerivativeError as error:
         return _Reading(note=f"{_NO_CURVATURE} JAX says: {textwrap.shorten(str(error), 160)}")
-    ratio, residual = float(ratio), float(residual)
+    ratio, residual = float(edge.ratio), float(edge.residual)
     if np.isnan(ratio):
         return _Reading(note=_NO_CURVATURE)
-    return _Reading(ratio, shares) if residual <= _MOST_RESIDUAL * abs(ratio) + 1e-4 else _Reading(note=_NOT_FOUND)
+    is_found = residual <= _MOST_RESIDUAL * abs(ratio) + 1e-4
+    return _Reading(ratio, mode_shares(edge)) if is_found else _Reading(note=_NOT_FOUND)
 
 
-_as_whole_step = jax.jit(as_whole_step)
+@jax.jit
+def _moves(updates: PyTree) -> jax.Array:
+    return largest(pack(updates)) != 0
 
 
 @jax.jit
 def _is_finite(point: Point) -> jax.Array:
     # The state may hold an infinity, such as the best loss so far.
-    state = [jnp.clip(leaf, -1, 1) for leaf in point.state if is_number(leaf)]
-    return all_finite(pack((point.value, point.grad, point.params, state), point.value.dtype))
-
-
-@jax.jit
-def _examine(update: TracedUpdate, point: Point) -> Response:
-    with full_precision():
-        return examine(update, point)
-
-
-@jax.jit(static_argnums=4)
-def _read_edge(loss: TracedLoss, update: TracedUpdate, point: Point, calls: Any, max_hvps: int) -> tuple:
-    on_batch = trace_loss(lambda x: loss(x, point.step), point.params)
-    edge = read_edge(on_batch, update, point, calls, Edge.unread(point.params), max_hvps)
-    return edge.ratio, edge.residual, edge.shares()
+    return all_finite(pack((point.value, point.grad, point.params))) & ~jnp.isnan(largest(pack(floats(point.state))))

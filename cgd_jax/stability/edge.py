@@ -3,28 +3,26 @@
 G and W are the optimiser's (see `gain`), and H is the Hessian.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.curvature.products import hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss
-from cgd_jax.precision import full_precision, working_dtype
+from cgd_jax.curvature.products import Operator, hessian_product
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
-from cgd_jax.stability.arnoldi import rightmost_pair
-from cgd_jax.stability.gain import alternating_gain, general_direction
+from cgd_jax.stability.arnoldi import Ritz, rightmost_pair
+from cgd_jax.stability.gain import alternating_gain, generic_direction
+from cgd_jax.stability.stages import differentiating, pack, unpack, zeros_like
 from cgd_jax.stability.targets import with_moving_targets
 from cgd_jax.stability.traced_update import Point, TracedUpdate
-from cgd_jax.stability.vectors import pack, unpack
 from cgd_jax.trees import dot
 
 TOLERANCE = 0.01  # of the residual, over the ratio. The ratio's own error is about its square, over the gap.
-_LEAST_NOISE = 0.01  # in a start, so that a mode that the old one hides is found in time
-
-# How JAX says that a function has no derivative, as a callback or a foreign kernel has none.
-NO_DERIVATIVE = (NotImplementedError, TypeError, ValueError)
+# The random part of the starting vector. Some stays beside an old mode, so that a new one is found in time.
+_FIRST_NOISE, _LEAST_NOISE = 0.7, 0.01
 
 
 class Edge(NamedTuple):
@@ -35,60 +33,74 @@ class Edge(NamedTuple):
         residual: An eigenvalue lies within about this distance of it.
         mode: The unit eigenvector, in coordinates in which the gain on each entry is 1.
         turn: The sine of its angle to the mode of the reading before.
-        hvps: The Hessian-vector products taken.
     """
 
     ratio: jax.Array
     residual: jax.Array
     mode: PyTree
     turn: jax.Array
-    hvps: jax.Array
-
-    @classmethod
-    def unread(cls, params: PyTree) -> "Edge":
-        dtype = working_dtype(params)
-        unknown, residual, turn = (jnp.full((), value, dtype) for value in (jnp.nan, jnp.nan, 1))
-        return cls(unknown, residual, optax.tree.zeros_like(params, dtype), turn, jnp.int32(0))
-
-    def shares(self) -> PyTree:
-        """Each leaf's share of the mode. It does not change if a parameter is rescaled with its rate."""
-        return jax.tree.map(lambda leaf: dot(leaf, leaf) + 0 * self.ratio, self.mode)
 
 
-def read_edge(
-    loss: TracedLoss, update: TracedUpdate, point: Point, calls: jax.Array, last: Edge, max_hvps: int
-) -> Edge:
+@jax.jit(keep_unused=True)
+def unread_edge(params: PyTree) -> Edge:
+    """What the first reading starts from."""
+    dtype = working_dtype(params)
+    ratio, residual, turn = (jnp.full((), value, dtype) for value in (jnp.nan, jnp.nan, 1))
+    return Edge(ratio, residual, optax.tree.zeros_like(params), turn)
+
+
+@jax.jit
+def mode_shares(edge: Edge) -> PyTree:
+    """Each leaf's share of the mode. It does not change if a parameter is rescaled with its rate."""
+    return jax.tree.map(lambda leaf: dot(leaf, leaf) + 0 * edge.ratio, edge.mode)
+
+
+@jax.jit
+def step_hessian(loss: TracedLoss, params: PyTree, *args: Any) -> Operator:
+    """The Jacobian of the gradient of `loss(params, *args)`, as successive steps feel it."""
+    on_batch = trace_loss(lambda x: loss(x, *args), params) if args else loss
+    with differentiating():
+        return hessian_product(with_moving_targets(on_batch, params), params)
+
+
+def read_edge(hessian: Operator, update: TracedUpdate, point: Point, calls: Any, last: Edge, max_hvps: int) -> Edge:
     """The edge ratio at a call of `update` that stands for `calls` of them, as `gain.as_whole_step` gives it."""
-    params, size, dtype = point.params, optax.tree.size(point.params), working_dtype(point.params)
-    with full_precision():
-        gain = alternating_gain(update, point)
-        curvature = hessian_product(with_moving_targets(loss, params), params)
-        grad, guess = pack(point.grad, dtype), pack(last.mode, dtype)
-        probe = general_direction(grad)
-        # Any scales leave the eigenvalues as they are. These make the operator symmetric if G is diagonal.
-        gains = pack(gain(unpack(probe, params), optax.tree.zeros_like(params)), dtype)
-        scales = jax.tree.map(lambda g, x: jnp.sqrt(jnp.abs(g / x)), gains, probe)
+    params, size = point.params, optax.tree.size(point.params)
+    grad, last = pack(point.grad), last._replace(mode=pack(last.mode))
+    direction, gain = generic_direction(grad), alternating_gain(update, point)
+    gains = pack(gain(unpack(direction, params), zeros_like(params)))
+    scales, start = _scales_and_start(gains, direction, grad, last)
 
-        def matvec(vector: PyTree) -> PyTree:
-            offset = unpack(optax.tree.mul(scales, vector), params)
-            step = pack(gain(optax.tree.scale(calls, curvature(offset)), offset), dtype)
-            return jax.tree.map(lambda u, scale: jnp.where(scale == 0, 0, u / scale / 2), step, scales)
+    def matvec(vector: PyTree) -> PyTree:
+        offset = unpack(_scaled(vector, scales), params)
+        return _unscaled(pack(gain(_product(hessian, offset, calls), offset)), scales)
 
-        start = _start(last._replace(mode=guess), probe, grad, scales)
-        tol = 0.0 if size <= max_hvps else TOLERANCE
-        ratio, mode, residual, hvps = rightmost_pair(matvec, start, min(size, max_hvps), tol)
-        finite = jnp.isfinite(dot(scales, scales) + ratio)
-        mode = jax.tree.map(lambda leaf: jnp.where(finite, leaf, 0), mode)
-        turn = jnp.sqrt(jnp.maximum(1 - dot(mode, guess) ** 2, 0))
-    ratio, residual = (jnp.where(finite, x, jnp.nan) for x in (ratio, residual))
-    return Edge(ratio, residual, unpack(mode, last.mode), turn, hvps)
+    ritz = rightmost_pair(matvec, start, min(size, max_hvps), 0.0 if size <= max_hvps else TOLERANCE)
+    edge = _as_edge(ritz, scales, last.mode)
+    return edge._replace(mode=unpack(edge.mode, params))
 
 
-def _start(last: Edge, probe: PyTree, grad: PyTree, scales: PyTree) -> PyTree:
-    """The last mode, and as much of the gradient as that had turned.
+_scaled = jax.jit(optax.tree.mul)
 
-    On a minibatch, or at the edge, the gradient lies mostly along the sharpest directions.
+
+@jax.jit
+def _unscaled(vector: PyTree, scales: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, scale: jnp.where(scale == 0, 0, x / scale), vector, scales)
+
+
+@jax.jit
+def _product(hessian: Operator, offset: PyTree, calls: Any) -> PyTree:
+    return optax.tree.scale(calls, hessian(offset))
+
+
+@jax.jit
+def _scales_and_start(gains: PyTree, direction: PyTree, grad: PyTree, last: Edge) -> tuple[PyTree, PyTree]:
+    """Coordinates in which the operator is symmetric if G is diagonal, and a starting vector in them.
+
+    That is the last mode, and as much of the gradient as that had turned. On a minibatch, or at the edge, the
+    gradient lies mostly along the sharpest directions.
     """
+    scales = jax.tree.map(lambda g, x: jnp.sqrt(jnp.abs(g / x)), gains, direction)
     grad = optax.tree.mul(scales, grad)
 
     def inverse_length(tree: PyTree) -> jax.Array:
@@ -96,7 +108,14 @@ def _start(last: Edge, probe: PyTree, grad: PyTree, scales: PyTree) -> PyTree:
         return jnp.where(square > 0, jax.lax.rsqrt(square), 0)
 
     along = last.turn * inverse_length(grad) * jnp.where(dot(grad, last.mode) < 0, -1, 1)
-    noise = inverse_length(probe) * jnp.where(jnp.isnan(last.ratio), 0.7, _LEAST_NOISE)
-    return jax.tree.map(
-        lambda old, g, x, scale: jnp.where(scale > 0, old + along * g + noise * x, 0), last.mode, grad, probe, scales
-    )
+    noise = inverse_length(direction) * jnp.where(jnp.isnan(last.ratio), _FIRST_NOISE, _LEAST_NOISE)
+    start = optax.tree.add_scale(optax.tree.add_scale(last.mode, along, grad), noise, direction)
+    return scales, jax.tree.map(lambda x, scale: jnp.where(scale > 0, x, 0), start, scales)
+
+
+@jax.jit
+def _as_edge(ritz: Ritz, scales: PyTree, last_mode: PyTree) -> Edge:
+    finite = jnp.isfinite(dot(scales, scales) + ritz.value)
+    mode = jax.tree.map(lambda leaf: jnp.where(finite, leaf, 0), ritz.vector)
+    ratio, residual = (jnp.where(finite, x / 2, jnp.nan) for x in (ritz.value, ritz.residual))
+    return Edge(ratio, residual, mode, jnp.sqrt(jnp.maximum(1 - dot(mode, last_mode) ** 2, 0)))

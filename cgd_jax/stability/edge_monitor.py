@@ -13,8 +13,9 @@ from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
 from cgd_jax.loops import run_if
 from cgd_jax.precision import full_precision, widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params
-from cgd_jax.stability.edge import NO_DERIVATIVE, TOLERANCE, Edge, read_edge
-from cgd_jax.stability.gain import as_whole_step, examine
+from cgd_jax.stability.edge import TOLERANCE, Edge, mode_shares, read_edge, step_hessian, unread_edge
+from cgd_jax.stability.gain import as_whole_step, classify_step
+from cgd_jax.stability.stages import NoDerivativeError
 from cgd_jax.stability.traced_update import Point, TracedUpdate, trace_update
 from cgd_jax.step_readings import Trial, extend_path, relative_travel, try_step
 from cgd_jax.trees import largest
@@ -132,10 +133,10 @@ def _unread(params: PyTree) -> EdgeState:
     def scalars(*values: float) -> list[jax.Array]:
         return [jnp.full((), value, working_dtype(params)) for value in values]
 
-    edge, clock = Edge.unread(params), _Clock(*map(jnp.int32, (0, 0, 1, 0)))
+    edge, clock = unread_edge(params), _Clock(*map(jnp.int32, (0, 0, 1, 0)))
     memory = _Memory(clock, optax.tree.zeros_like(params), Trial(*scalars(0, 0)), edge, jnp.array(False))
     ratio, residual, step_ratio, travel = scalars(*[jnp.nan] * 4)
-    return EdgeState(ratio, residual, step_ratio, travel, edge.shares(), jnp.int32(-1), (), memory)
+    return EdgeState(ratio, residual, step_ratio, travel, mode_shares(edge), jnp.int32(-1), (), memory)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -189,7 +190,7 @@ def _try(call: _Call, path: PyTree, calls: jax.Array, due: jax.Array, max_hvps: 
             edge_residual=edge.residual,
             step_ratio=jnp.where(climbed, jnp.nan, state.memory.recent_trials.step_ratio),
             relative_travel=relative_travel(grad, path, params),
-            shares=edge.shares(),
+            shares=mode_shares(edge),
             edge_read_at=state.memory.clock.moves,
         )
 
@@ -204,18 +205,18 @@ def _edge(call: _Call, calls: jax.Array, max_hvps: int, state: EdgeState) -> tup
     most_rounds = jnp.where(is_first, _FIRST_ROUNDS, 1)
 
     def refine(carry: tuple[jax.Array, Edge]) -> tuple[jax.Array, Edge]:
-        edge = read_edge(call.loss, call.update, point, calls, carry[1], max_hvps)
+        edge = read_edge(step_hessian(call.loss, point.params), call.update, point, calls, carry[1], max_hvps)
         return jnp.where(edge.residual > TOLERANCE * jnp.abs(edge.ratio), carry[0] - 1, 0), edge
 
     def examined(_: Any) -> tuple[jax.Array, jax.Array]:
-        response = examine(call.update, point)
+        response = classify_step(call.update, point)
         return response.has_edge & ~climbed, climbed | (response.climbs & is_first)
 
     try:
         # An optimiser that had an edge keeps it, unless it reads the loss.
         readable, climbed = run_if(jnp.isnan(last.ratio) | call.update.needs.value, examined, (True, climbed))
         _, edge = jax.lax.while_loop(lambda carry: carry[0] > 0, refine, (jnp.where(readable, most_rounds, 0), last))
-    except NO_DERIVATIVE:
+    except NoDerivativeError:
         return last, climbed
     ratio, residual = (jnp.where(readable, x, jnp.nan) for x in (edge.ratio, edge.residual))
     return edge._replace(ratio=ratio, residual=residual), climbed

@@ -1,4 +1,4 @@
-"""How an optimiser answers small changes of the gradient, found from its own `update`.
+"""How an optimiser responds to small changes of the gradient, found from its own `update`.
 
 With counters held, one step responds to changes in the state s, the gradient g and the parameters θ as
 
@@ -9,26 +9,27 @@ At the edge of stability everything changes sign at each step. Then δs = −(I 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
-from cgd_jax.stability.traced_update import Point, TracedUpdate, is_counter, is_number, with_numbers
-from cgd_jax.stability.vectors import pack, unpack
-from cgd_jax.trees import dot, largest, random_like
+from cgd_jax.stability.stages import differentiating, leaf_sums, pack, unpack, while_loop, zeros_like
+from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_counter, next_update, with_floats
+from cgd_jax.trees import dot, largest, random_like, total
 
 Gain = Callable[[PyTree, PyTree], PyTree]
 
 _MOST_ITERATIONS = 40  # each shrinks the error of the solve with I + A about threefold, or more
-_FAINT = 1 / 64  # of the gradient: under a clipping threshold, and over the `eps` that guards a norm
-STAND_IN = 1e-6  # for a gradient that is exactly zero
+_SMALL = 1 / 64  # of the gradient: under a clipping threshold, and over the `eps` that guards a norm
+_IN_PLACE_OF_ZERO = 1e-6
 
 
-class Response(NamedTuple):
+class StepKind(NamedTuple):
     """What kind of step this is. The edge ratio is a limit only if none of these holds.
 
     Attributes:
@@ -37,68 +38,68 @@ class Response(NamedTuple):
         reads_loss: Its length depends on values of the loss.
     """
 
-    climbs: jax.Array
-    normalizes: jax.Array
-    reads_loss: jax.Array
+    climbs: Any
+    normalizes: Any
+    reads_loss: Any
 
     @property
     def has_edge(self) -> jax.Array:
-        return ~(self.climbs | self.normalizes | self.reads_loss)
+        return ~jnp.array(self).any()
+
+
+class _Richardson(NamedTuple):
+    """Richardson's iteration for (I + A)δs = −(B δg + E δθ). It keeps −δu in place of δs."""
+
+    gain: PyTree
+    residual: list[jax.Array]
+    size: Any  # of the residual
+    allowed: Any
+    count: Any
+    unfinished: Any
 
 
 def alternating_gain(update: TracedUpdate, point: Point) -> Gain:
-    """The linear map (δg, δθ) ↦ G δg + W δθ. It is NaN if the state has no steady oscillation.
+    """The linear map (δg, δθ) ↦ G δg + W δθ. It is NaN if the state has no steady oscillation."""
+    zeros, empty, zero = zeros_like(point.params), zeros_like(floats(point.state)), working_dtype(point.params).type(0)
+    first = _Richardson(zeros, empty, zero, zero, np.int32(0), np.True_)
 
-    The Jacobians are averaged over the gradient and its opposite, which are the two phases of an oscillation.
-    That leaves second moments undriven, counts active clipping, and bounds the gain of a rarely seen entry.
-    """
-    numbers, dtype = _clear_of_zero(point.state), working_dtype(point.params)
+    def iterate(carry: tuple[_Richardson, PyTree, PyTree]) -> tuple[_Richardson, PyTree, PyTree]:
+        # The first turn finds the right-hand side, and the later ones apply A and C. One program serves both.
+        solve, change, offset = carry
+        return _relax(solve, _mean_slope(update, point, (change, solve.residual, offset))), zeros, zeros
 
-    def averaged(change: PyTree, numbers: list[jax.Array], params: PyTree) -> tuple[PyTree, list[jax.Array]]:
-        moved = point._replace(state=with_numbers(point.state, numbers), params=params)
-        both = [update.numbers(moved, optax.tree.add_scale(change, sign, point.grad)) for sign in (1, -1)]
-        return jax.tree.map(lambda a, b: (a + b) / 2, *both)
-
-    still = optax.tree.zeros_like(point.params)
-    from_inputs = jax.linearize(lambda change, params: averaged(change, numbers, params), still, point.params)[1]
-    from_state = jax.linearize(lambda numbers: averaged(still, numbers, point.params), numbers)[1]
-    if not numbers:
-        return lambda change, offset: optax.tree.scale(-1, from_inputs(change, offset)[0])
-    drive = from_inputs(*general_direction((still, still)))[1]
-    weights, count = _weights(lambda packed: pack(from_state(unpack(packed, numbers))[1], dtype), pack(drive, dtype))
-
-    def iterate(index: jax.Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        moved, kept = from_state(carry[1])
-        changes = moved, optax.tree.add(carry[1], kept)
-        return optax.tree.cast_like(optax.tree.add_scale(carry, -weights[index], changes), carry)
-
-    def gain(change: PyTree, offset: PyTree) -> PyTree:
-        step, _ = jax.lax.fori_loop(0, count, iterate, from_inputs(change, offset))
-        return optax.tree.scale(-1, step)
-
-    return gain
+    return lambda change, offset: while_loop(lambda at: at[0].unfinished, iterate, (first, change, offset))[0].gain
 
 
-def general_direction(like: PyTree) -> PyTree:
+def classify_step(update: TracedUpdate, point: Point) -> StepKind:
+    """Give the optimiser a small multiple of the gradient, with its momentum emptied, and see what it does."""
+    if update.needs.value_fn:
+        return StepKind(False, False, True)
+    small, empty = small_gradient(point.grad), zeros_like(floats(point.state))
+    at_rest = point._replace(grad=small, state=with_floats(point.state, empty))
+    ahead, behind = (floats(next_update(update, at_rest, sign)[1]) for sign in (1.0, -1.0))
+    at_rest = at_rest._replace(state=with_floats(point.state, _without_momentum(floats(point.state), ahead, behind)))
+    ahead, behind = (next_update(update, at_rest, sign)[0] for sign in (1.0, -1.0))
+    slope = _mean_slope(update, at_rest, (small, empty, zeros_like(small)))[0]
+    climbs, is_zero, marks = _odd_part(*map(pack, (small, ahead, behind, slope)))
+    normalizes = is_zero | (leaf_sums(unpack(marks, small)).max() > 0)
+    return StepKind(climbs, normalizes, update.needs.value and _follows_value(update, point))
+
+
+@jax.jit
+def small_gradient(grad: PyTree) -> PyTree:
+    """A small multiple of the gradient, or a small constant if it is zero."""
+    is_zero = largest(pack(grad)) == 0
+    return jax.tree.map(lambda g: jnp.where(is_zero, _IN_PLACE_OF_ZERO, _SMALL * g), grad)
+
+
+@jax.jit
+def generic_direction(like: PyTree, seed: int = 0) -> PyTree:
     """A fixed pseudo-random tree with no entry near zero."""
-    return jax.tree.map(lambda x: x / 2 + jnp.where(x < 0, -0.5, 0.5), random_like(like))
+    return jax.tree.map(lambda x: x / 2 + jnp.where(x < 0, -0.5, 0.5), random_like(like, seed))
 
 
-def examine(update: TracedUpdate, point: Point) -> Response:
-    """Give the optimiser a faint copy of the gradient, with its momentum emptied, and see what it does."""
-    if update.needs.value_fn:  # which spares compiling a line search five times
-        return Response(*map(jnp.array, (False, False, True)))
-    dtype = working_dtype(point.params)
-    scale = largest(pack(point.grad, dtype))
-    faint = jax.tree.map(lambda g: jnp.where(scale > 0, _FAINT * g, STAND_IN), point.grad)
-    at_rest = _without_momentum(update, point, faint)
-    ahead, slope = jax.jvp(lambda grad: update.numbers(at_rest, grad)[0], (faint,), (faint,))
-    odd = jax.tree.map(_odd_part, ahead, update.numbers(at_rest, optax.tree.scale(-1, faint))[0], slope)
-    saturated = jnp.stack(jax.tree.leaves(jax.tree.map(_is_saturated, odd, slope))).any()
-    odd = pack(odd, dtype)
-    return Response(dot(pack(faint, dtype), odd) > 0, saturated | (largest(odd) == 0), _follows_value(update, point))
-
-
+@jax.jit
 def as_whole_step(update: TracedUpdate, point: Point, calls: jax.Array) -> Point:
     """A point at which one call does the work of `calls`, if this call ends that many calls of accumulation.
 
@@ -107,74 +108,82 @@ def as_whole_step(update: TracedUpdate, point: Point, calls: jax.Array) -> Point
     """
     after = update(point)[1]
     state = [jnp.maximum(new, old) if is_counter(old) else new for new, old in zip(after, point.state, strict=True)]
-    return point._replace(
-        grad=optax.tree.scale(calls, point.grad), state=optax.tree.where(calls > 1, state, point.state)
-    )
+    return point._replace(grad=optax.tree.scale(calls, point.grad), state=state)
 
 
-def with_second_moments(update: TracedUpdate, point: Point) -> Point:
-    """`point` with a zero gradient, and with the part of the real one that does not depend on its sign in the state."""
-    still = optax.tree.zeros_like(point.grad)
-    ahead, behind, rest = (update.numbers(point, optax.tree.scale(sign, point.grad))[1] for sign in (1, -1, 0))
-    numbers = list(filter(is_number, point.state))
-    numbers = jax.tree.map(lambda old, a, b, r: old + ((a + b) / 2 - r), numbers, ahead, behind, rest)
-    return point._replace(grad=still, state=with_numbers(point.state, numbers))
+def _mean_slope(update: TracedUpdate, point: Point, tangents: tuple) -> tuple[PyTree, list[jax.Array]]:
+    """(δu, δs′) for the tangents (δg, δs, δθ).
 
-
-def _clear_of_zero(state: list[jax.Array]) -> list[jax.Array]:
-    """The floating-point leaves. The root of a second moment has no derivative at zero, as in an unused row."""
-    floors = [(leaf, jnp.finfo(leaf.dtype).tiny ** 0.5) for leaf in state if is_number(leaf)]
-    return [jnp.where(jnp.abs(leaf) < floor, floor, leaf) for leaf, floor in floors]
-
-
-def _weights(transition: Callable[[PyTree], PyTree], drive: PyTree) -> tuple[jax.Array, jax.Array]:
-    """The weights with which Richardson's iteration solves (I + A)s = `drive`, and how many. NaN if it fails.
-
-    The first is exact for one momentum. Averages have eigenvalues in [0, 1], so any weights in [½, 1] converge,
-    whatever their units. Those for a general drive serve every other, which then needs no inner product.
+    It is the mean over the gradient and its opposite, which are the two phases of an oscillation. That leaves second
+    moments undriven, counts active clipping, and bounds the gain of a rarely seen entry.
     """
-    dtype, unit = working_dtype(drive), largest(drive)
-    residual = optax.tree.scale(jnp.where(unit > 0, 1 / unit, 1), drive)
-    size = dot(residual, residual)
-    allowed = (100 * jnp.finfo(dtype).eps) ** 2 * size
 
-    def iterate(carry: tuple) -> tuple:
-        residual, size, weights, count = carry
-        kept = transition(residual)
-        weight = jnp.clip(size / (size + dot(residual, kept)), 0.5, 1)
-        residual = jax.tree.map(lambda r, k: r - weight * (r + k), residual, kept)
-        return residual, dot(residual, residual), weights.at[count].set(weight), count + 1
+    def add(carry: tuple[float, PyTree]) -> tuple[float, PyTree]:
+        sign, mean = carry
+        return sign - 2, _add_half_slope(update, point, tangents, sign, mean)
 
-    first = residual, size, jnp.zeros(_MOST_ITERATIONS, dtype), 0
-    _, size, weights, count = jax.lax.while_loop(
-        lambda at: (at[1] > allowed) & (at[3] < _MOST_ITERATIONS), iterate, first
+    return while_loop(lambda carry: carry[0] >= -1, add, (1.0, (zeros_like(point.params), zeros_like(tangents[1]))))[1]
+
+
+@jax.jit(donate_argnames="mean")
+def _add_half_slope(update: TracedUpdate, point: Point, tangents: tuple, sign: float, mean: PyTree) -> PyTree:
+    def step(grad: PyTree, state: list[jax.Array], params: PyTree) -> tuple[PyTree, list[jax.Array]]:
+        updates, after = update(point._replace(grad=grad, state=with_floats(point.state, state), params=params))
+        return updates, floats(after)
+
+    at = optax.tree.scale(sign, point.grad), list(map(_away_from_zero, floats(point.state))), point.params
+    with differentiating():
+        slope = jax.jvp(step, at, tangents)[1]
+    return optax.tree.add_scale(mean, 0.5, slope)
+
+
+def _away_from_zero(leaf: jax.Array) -> jax.Array:
+    """The root of a second moment has no derivative at zero, as in an unused row."""
+    floor = jnp.finfo(leaf.dtype).tiny ** 0.5
+    return jnp.where(jnp.abs(leaf) < floor, floor, leaf)
+
+
+@jax.jit(donate_argnames="slope")
+def _relax(solve: _Richardson, slope: tuple[PyTree, list[jax.Array]]) -> _Richardson:
+    """The weight is exact for one momentum. Averages have eigenvalues in [0, 1], so any weight in [½, 1] converges."""
+    (updates, kept), old, is_first = slope, solve.residual, solve.count == 0
+    square, overlap = (total(lambda a, b: (a / solve.size) * (b / solve.size), old, other) for other in (old, kept))
+    weight = jnp.where(solve.count < _MOST_ITERATIONS, jnp.clip(square / (square + overlap), 0.5, 1), jnp.nan)
+    weight = jnp.where(is_first, -1, weight)
+    changes = optax.tree.scale(-1, updates), optax.tree.add(old, kept)
+    gain, residual = optax.tree.cast_like(optax.tree.add_scale((solve.gain, old), -weight, changes), slope)
+    size = largest(residual).astype(solve.size.dtype)
+    allowed = jnp.where(is_first, 100 * jnp.finfo(size.dtype).eps * size, solve.allowed)
+    return _Richardson(gain, residual, size, allowed, solve.count + 1, ~(size <= allowed) & ~jnp.isnan(weight))
+
+
+@jax.jit
+def _without_momentum(state: list[jax.Array], ahead: list[jax.Array], behind: list[jax.Array]) -> list[jax.Array]:
+    """`state`, with zeros in the entries that a gradient and its opposite move in opposite directions."""
+    return jax.tree.map(lambda old, a, b: jnp.where(jnp.abs(a - b) > jnp.abs(a + b), 0, old), state, ahead, behind)
+
+
+@jax.jit
+def _odd_part(grad: PyTree, ahead: PyTree, behind: PyTree, slope: PyTree) -> tuple[jax.Array, jax.Array, PyTree]:
+    """Of the part of the step that changes sign with the gradient: does it climb, is it zero, and where is it capped?
+
+    An entry is capped, and marked 1, if a gradient 2% larger would add under 1% to it. Others that move are marked −1.
+    """
+
+    def odd_part(ahead: jax.Array, behind: jax.Array, slope: jax.Array) -> jax.Array:
+        odd = (ahead - behind) / 2  # Weight decay can round it away, and then the slope stands in.
+        return jnp.where(jnp.abs(odd) > 16 * jnp.finfo(odd.dtype).eps * jnp.abs(ahead), odd, jnp.nan_to_num(slope))
+
+    odd = jax.tree.map(odd_part, ahead, behind, slope)
+    marks = jax.tree.map(
+        lambda x, dx: jnp.where(2 * jnp.abs(dx) < jnp.abs(x), 1, -1) * jnp.abs(jnp.sign(x)), odd, slope
     )
-    return jnp.where(size <= allowed, weights, jnp.nan), jnp.where(size <= allowed, count, 1)
+    return dot(grad, odd) > 0, largest(odd) == 0, marks
 
 
-def _without_momentum(update: TracedUpdate, point: Point, grad: PyTree) -> Point:
-    """`point` with zeros in each entry of the state that takes the sign of the gradient."""
-    numbers = _clear_of_zero(point.state)
-    empty = point._replace(state=with_numbers(point.state, optax.tree.zeros_like(numbers)))
-    ahead, behind = (update.numbers(empty, optax.tree.scale(sign, grad))[1] for sign in (1, -1))
-    numbers = jax.tree.map(lambda a, b, old: jnp.where(jnp.abs(a - b) > jnp.abs(a + b), 0, old), ahead, behind, numbers)
-    return point._replace(state=with_numbers(point.state, numbers))
-
-
+@jax.jit
 def _follows_value(update: TracedUpdate, point: Point) -> jax.Array:
     """Does the step change with the loss's value, as Polyak's does? One that only compares it does not."""
-    if not update.needs.value:
-        return jnp.array(False)
-    one = jnp.ones_like(point.value)
-    return largest(jax.jvp(lambda value: update(point._replace(value=value))[0], (point.value,), (one,))[1]) > 0
-
-
-def _odd_part(ahead: jax.Array, behind: jax.Array, slope: jax.Array) -> jax.Array:
-    """The part of a step that changes sign with the gradient, or the slope where weight decay rounds that away."""
-    odd = (ahead - behind) / 2
-    return jnp.where(jnp.abs(odd) > 16 * jnp.finfo(odd.dtype).eps * jnp.abs(ahead), odd, jnp.nan_to_num(slope))
-
-
-def _is_saturated(odd: jax.Array, slope: jax.Array) -> jax.Array:
-    """In most entries that respond, would a gradient 2% larger add under 1% to the step?"""
-    return jnp.sum(jnp.where(2 * jnp.abs(slope) < jnp.abs(odd), 1, -1) * (odd != 0)) > 0
+    with differentiating():
+        slope = jax.jvp(lambda x: update(point._replace(value=x))[0], (point.value,), (jnp.ones_like(point.value),))[1]
+    return largest(slope) > 0

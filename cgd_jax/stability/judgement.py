@@ -1,6 +1,7 @@
 """From the readings of a run to a verdict in words."""
 
 import enum
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +12,13 @@ from cgd_jax.step_readings import typical_travel
 # Minibatches. Of each pair, tuned runs stay below the first figure, and the second is an alarm by itself.
 _STEP_RATIO = 0.5, 0.7
 _TRAVEL = 3.5, 5.0  # times the typical
-# A high noise share counts only with this much travel: a run that fits its data exactly has little else in its loss.
-_NOISE_SHARE, _NOISY_TRAVEL = 0.4, (1.0, 2.0)
-# Before this step, weights may be growing from zero, and the loss falls too fast to have a noise floor.
+# Inflated weights are blamed on the present rate only with this much travel.
+_INFLATING_TRAVEL = 1.0, 2.0
+# Before this step, weights may be growing from zero, or shrinking from a large start.
 _SETTLED = 100
 
-# A full batch. A network at the edge of stability swings between these edge ratios while its loss falls.
-_EDGE = 0.95, 1.2
+# A full batch. A network at the edge of stability moves between these edge ratios while its loss falls.
+_EDGE_RATIO = 0.95, 1.2
 
 
 class Health(enum.StrEnum):
@@ -46,22 +47,35 @@ IDLE = Judgement(
     Health.inconclusive,
     "The optimiser takes no step downhill from here. Is the rate zero or negative, or is every parameter frozen?",
 )
+_INFLATED = "The weights are too large: halving them all lowers the loss."
+_DAMAGED_OR_SLOW = Judgement(
+    Health.inconclusive,
+    f"{_INFLATED} The steps are small now. If the loss has jumped or is above its start, earlier steps were too long: "
+    "start again with a lower rate. If it has fallen steadily, the run is only slow.",
+)
 
 
-def judge(edge_ratio: float, trials: Trials, step: int, minibatches: bool) -> Judgement:
-    """The verdict at `step`, the number of steps up to the end of the trials. A NaN is a reading that is absent."""
+def judge(
+    edge_ratio: float, trials: Trials, step: int, minibatches: bool, is_inflated: Callable[[], bool]
+) -> Judgement:
+    """The verdict at `step`, the number of steps up to the end of the trials. A NaN is a reading that is absent.
+
+    No reading that it rests on changes if the loss is shifted by a constant.
+    """
     if not np.isfinite([trials.loss, trials.remainder]).all():
         return _too_high(f"The loss is not finite within {len(trials.loss)} more steps.", edge_ratio)
     if not np.isnan(trials.step_ratio):
-        return _judge_minibatches(edge_ratio, trials, step) if minibatches else _judge_full_batch(edge_ratio, trials)
+        if minibatches:
+            return _judge_minibatches(edge_ratio, trials, step, is_inflated)
+        return _judge_full_batch(edge_ratio, trials)
     # The run is at rest. On one batch of many, an edge ratio under 1 proves nothing.
     if edge_ratio > 1 or not (minibatches or np.isnan(edge_ratio)):
         return _judge_full_batch(edge_ratio, trials)
     return Judgement(Health.inconclusive, "The steps go too little downhill to be judged.")
 
 
-def _judge_minibatches(edge_ratio: float, trials: Trials, step: int) -> Judgement:
-    ratio, travel = trials.step_ratio, trials.travel / float(typical_travel(step)) if step >= _SETTLED else np.nan
+def _judge_minibatches(edge_ratio: float, trials: Trials, step: int, is_inflated: Callable[[], bool]) -> Judgement:
+    ratio, travel = trials.step_ratio, trials.travel[-1] / float(typical_travel(step)) if step >= _SETTLED else np.nan
     overshoots = f"Curvature takes back {ratio:.0%} of what each step should gain on its own batch."
     travels = f"The weights move {travel:.2g} times as far, for their size, as is typical at this step."
     if ratio > _STEP_RATIO[1]:
@@ -70,18 +84,20 @@ def _judge_minibatches(edge_ratio: float, trials: Trials, step: int) -> Judgemen
         return _too_high(travels, travel / _TRAVEL[0])
     if ratio > _STEP_RATIO[0] and travel > _TRAVEL[0]:
         return _too_high(f"{overshoots} {travels}")
-    noisy = f"The noise of the steps makes up {trials.noise_share:.0%} of the loss."
-    if trials.noise_share > _NOISE_SHARE and travel > _NOISY_TRAVEL[1]:
-        return _too_high(f"{noisy} {travels}")
+    inflated = step >= _SETTLED and is_inflated()
+    if inflated and travel > _INFLATING_TRAVEL[1]:
+        return _too_high(f"{_INFLATED} {travels}")
     warnings = {
         overshoots: ratio > _STEP_RATIO[0],
         travels: travel > _TRAVEL[0],
-        noisy: trials.noise_share > _NOISE_SHARE and travel > _NOISY_TRAVEL[0],
+        _INFLATED: inflated and travel > _INFLATING_TRAVEL[0],
         "On this batch alone, the step is past the edge of stability.": edge_ratio > 1,
     }
     if found := [text for text, holds in warnings.items() if holds]:
         return Judgement(Health.marginal, f"{' '.join(found)} Do not raise the rate, and try half of it.")
-    return Judgement(Health.stable, "The readings are those of well-tuned runs, or lower. The rate is not too high.")
+    if inflated:
+        return _DAMAGED_OR_SLOW
+    return Judgement(Health.stable, "The steps overshoot no more, and move the weights no further, than in tuned runs.")
 
 
 def _judge_full_batch(edge_ratio: float, trials: Trials) -> Judgement:
@@ -92,20 +108,20 @@ def _judge_full_batch(edge_ratio: float, trials: Trials) -> Judgement:
     swing = remainders[1].mean()
     swings = promised > trials.rounding and swing > 0.9 * max(promised, remainders[0].mean())
     grows = "The step overshoots, so an error along the critical mode grows."
-    if edge_ratio > (_EDGE[1] if falls else 1):
+    if edge_ratio > (_EDGE_RATIO[1] if falls else 1):
         return _too_high(grows, edge_ratio, least=1.0)
-    if edge_ratio > _EDGE[0]:
+    if edge_ratio > _EDGE_RATIO[0]:
         return Judgement(
             Health.marginal,
             f"The run is at the edge of stability. {grows + ' ' if edge_ratio > 1 else ''}A network can train here, "
             "since the swings lower its sharpness. For a smooth descent, or if the sharpness is fixed, lower the rate.",
         )
     if swings and not falls:
-        return _too_high("The steps swing to and fro, and the loss does not fall.")
+        return _too_high("The steps oscillate, and the loss does not fall.")
     if swings:
-        return Judgement(Health.marginal, "The steps swing to and fro, though the loss falls. Do not raise the rate.")
+        return Judgement(Health.marginal, "The steps oscillate, though the loss falls. Do not raise the rate.")
     if np.isnan(edge_ratio):
-        return Judgement(Health.stable, "The trial steps keep up no swing. The rate is not too high.")
+        return Judgement(Health.stable, "The trial steps do not oscillate. The rate is not too high.")
     return Judgement(Health.stable, "The step does not overshoot in any direction. The rate is not too high.")
 
 

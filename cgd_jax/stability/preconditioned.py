@@ -4,15 +4,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from cgd_jax.curvature.products import working_params
 from cgd_jax.curvature.spectrum import sharpness
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.precision import full_precision, working_dtype
+from cgd_jax.precision import full_precision
 from cgd_jax.run import LossFn, PyTree, real_params
-from cgd_jax.stability.gain import alternating_gain, examine, general_direction, with_second_moments
-from cgd_jax.stability.traced_update import Point, TracedUpdate, trace_update
+from cgd_jax.stability.gain import StepKind, alternating_gain, classify_step, generic_direction
+from cgd_jax.stability.stages import pack, unpack, zeros_like
+from cgd_jax.stability.traced_update import (
+    Point,
+    TracedUpdate,
+    floats,
+    next_update,
+    trace_update,
+    value_and_grad,
+    with_floats,
+)
 from cgd_jax.trees import total
 
 
@@ -62,22 +72,44 @@ def preconditioned_sharpness(
     return threshold * unit * sharpness(loss_fn, params, preconditioner=diagonal, **options)
 
 
-@jax.jit
+@full_precision()
 def _stiffness(
     loss: TracedLoss, update: TracedUpdate, params: PyTree, state: list[jax.Array]
 ) -> tuple[PyTree, jax.Array]:
     """The curvature at which each entry would overshoot, and a factor that is 1, or NaN if there is none."""
     loss, update, params, state = jax.lax.stop_gradient((loss, update, params, state))
-    with full_precision():
-        value, grad = jax.value_and_grad(loss)(params)
-        point = Point(grad, state, params, value.astype(working_dtype(params)), jnp.int32(0))
-        # One call of a cycle is no whole step, so the next call is examined too.
-        usable = examine(update, point).has_edge & examine(update, point._replace(state=update(point)[1])).has_edge
-        gain = alternating_gain(update, with_second_moments(update, point))
-        zeros, ones = optax.tree.zeros_like(params), optax.tree.ones_like(params)
-        gains, decays, probe = gain(ones, zeros), gain(zeros, ones), general_direction(params)
-        coupled = total(lambda u, x, g, w: jnp.abs(u - (g + w) * x), gain(probe, probe), probe, gains, decays)
-        usable &= coupled <= 1e-3 * total(lambda g, w: jnp.abs(g) + jnp.abs(w), gains, decays)
-        # A frozen entry is infinitely stiff.
-        diagonal = jax.tree.map(lambda g, w: jnp.where(usable, (2 - w) / jnp.abs(g), 1), gains, decays)
+    value, grad = value_and_grad(loss, params)
+    point = Point(grad, state, params, value, np.int32(0))
+    ahead, behind, rest = (next_update(update, point, factor)[1] for factor in (1.0, -1.0, 0.0))
+    # One call of a cycle is no whole step, so the next call is classified too.
+    kinds = classify_step(update, point), classify_step(update, point._replace(state=ahead))
+    zeros, direction = zeros_like(params), unpack(generic_direction(pack(params)), params)
+    held = point._replace(
+        grad=zeros, state=with_floats(state, _even_change(*map(floats, (state, ahead, behind, rest))))
+    )
+    gain = alternating_gain(update, held)
+    gains, decays = gain(direction, zeros), gain(zeros, direction)
+    other = unpack(generic_direction(pack(params), 1), params)
+    both = gain(other, other)
+    diagonal, unit = _diagonal(kinds, *map(pack, (direction, gains, decays, other, both)))
+    return unpack(diagonal, params), unit
+
+
+@jax.jit
+def _even_change(*states: list[jax.Array]) -> list[jax.Array]:
+    """The state plus the part of its change that does not depend on the gradient's sign: the second moments'."""
+    return jax.tree.map(lambda old, ahead, behind, rest: old + ((ahead + behind) / 2 - rest), *states)
+
+
+@jax.jit
+def _diagonal(
+    kinds: tuple[StepKind, StepKind], direction: PyTree, gains: PyTree, decays: PyTree, other: PyTree, both: PyTree
+) -> tuple[PyTree, jax.Array]:
+    """From G and W along `direction`. If they are diagonal, they predict `both`, which is G + W along `other`."""
+    gains, decays = optax.tree.div(gains, direction), optax.tree.div(decays, direction)
+    coupled = total(lambda u, x, g, w: jnp.abs(u - (g + w) * x), both, other, gains, decays)
+    usable = coupled <= 1e-3 * total(lambda g, w: jnp.abs(g) + jnp.abs(w), gains, decays)
+    usable &= kinds[0].has_edge & kinds[1].has_edge
+    # A frozen entry is infinitely stiff.
+    diagonal = jax.tree.map(lambda g, w: jnp.where(usable, (2 - w) / jnp.abs(g), 1), gains, decays)
     return diagonal, jnp.where(usable, 1.0, jnp.nan)

@@ -26,7 +26,10 @@ class Diagnosis:
         step_ratio: The share of the predicted fall of the loss that curvature takes back, over the trial steps.
         relative_travel: How far the trial steps moved the weights that matter, over their size. For minibatches.
         typical_travel: The yardstick for that at this step.
-        noise_share: The share of the loss that comes from the jitter of the parameters. For minibatches.
+        noise_loss: What the jitter of the parameters about their mean adds to the loss. For minibatches.
+        mean_loss: The mean loss of the trial steps.
+        critical_factor: The multiple of the present rate at which the edge ratio would be 1. NaN for an optimiser
+            that keeps a copy of the parameters, since its pull towards that copy need not follow the rate.
         learning_rate: The rate that was given, or found in the state.
     """
 
@@ -37,7 +40,9 @@ class Diagnosis:
     step_ratio: float = np.nan
     relative_travel: float = np.nan
     typical_travel: float = np.nan
-    noise_share: float = np.nan
+    noise_loss: float = np.nan
+    mean_loss: float = np.nan
+    critical_factor: float = np.nan
     learning_rate: float = np.nan
 
     @property
@@ -46,13 +51,8 @@ class Diagnosis:
         return self.verdict in (Health.unstable, Health.collapsed, Health.diverged)
 
     @property
-    def critical_factor(self) -> float:
-        """The multiple of the present rate at which the edge ratio would be 1, if the rate scales the whole update."""
-        return np.inf if self.edge_ratio <= 0 else 1 / self.edge_ratio
-
-    @property
     def critical_rate(self) -> float:
-        """That multiple of `learning_rate`."""
+        """`critical_factor` times `learning_rate`."""
         return self.learning_rate * self.critical_factor
 
     @property
@@ -66,17 +66,17 @@ class Diagnosis:
         rows = {"diagnosis": f"{self.verdict}\n{self.reason}"}
         if not np.isnan(self.edge_ratio):
             rows["edge ratio"] = f"{self.edge_ratio:.3g}"
-        if self.edge_ratio > 0:
-            rate = "" if np.isnan(self.learning_rate) else f", which is {self.critical_rate:.3g}"
-            rows["edge ratio"] += f", and 1 at {self.critical_factor:.3g} times this rate{rate}"
+        if np.isfinite(self.critical_factor):
+            rate = "" if np.isnan(self.learning_rate) else f"a rate of {self.critical_rate:.3g}, "
+            rows["edge ratio"] += f". It would be 1 at {rate}{self.critical_factor:.3g} times the present rate."
             if not np.isnan(self.typical_travel):
                 rows["edge ratio"] += "\nThat is for one batch. Noise usually limits the rate long before."
         if not np.isnan(self.step_ratio):
             rows["step ratio"] = f"{self.step_ratio:.3g}"
         if not np.isnan(self.relative_travel):
             rows["travel"] = f"{self.relative_travel:.3g}, beside a typical {self.typical_travel:.3g}"
-        if not np.isnan(self.noise_share):
-            rows["noise share"] = f"{self.noise_share:.0%} of the loss"
+        if not np.isnan(self.noise_loss):
+            rows["noise"] = f"{self.noise_loss:.2g} of a mean loss of {self.mean_loss:.3g}. A lower rate removes it."
         shares = [f"{share:4.0%} {path}" for path, share in self.ranked_shares.items() if share >= 0.005]
         if shares and len(jax.tree.leaves(self.shares)) > 1:
             rows["step curvature" if np.isnan(self.edge_ratio) else "critical mode"] = "\n".join(shares[:_SHOWN])

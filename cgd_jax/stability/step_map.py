@@ -16,7 +16,7 @@ from cgd_jax.run import PyTree, Run
 from cgd_jax.stability.gain import alternating_gain
 from cgd_jax.stability.linearization import Field, Precision, probe
 from cgd_jax.stability.targets import with_moving_targets
-from cgd_jax.stability.traced_update import Point, TracedUpdate, is_number, trace_update, with_numbers
+from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_float, trace_update, with_floats
 from cgd_jax.tracing import Traced, trace
 from cgd_jax.trees import flatten, unflatten
 
@@ -34,7 +34,7 @@ class Start(NamedTuple):
         return Point(grad, self.state, self.params, value, jnp.int32(0))
 
     def numbers(self) -> tuple[PyTree, list[jax.Array]]:
-        return self.params, list(filter(is_number, self.state))
+        return self.params, floats(self.state)
 
     def step_on(self, _: Any, carry: tuple[PyTree, list[jax.Array]]) -> tuple[PyTree, list[jax.Array]]:
         """From the way travelled so far and the state, to the same one step later."""
@@ -47,7 +47,10 @@ class Start(NamedTuple):
         point = self.point()
 
         def update(grad: PyTree, numbers: list[jax.Array], params: PyTree) -> tuple[PyTree, list[jax.Array]]:
-            return self.update.numbers(point._replace(state=with_numbers(self.state, numbers), params=params), grad)
+            updates, state = self.update(
+                point._replace(grad=grad, state=with_floats(self.state, numbers), params=params)
+            )
+            return updates, floats(state)
 
         return jax.linearize(update, point.grad, self.numbers()[1], self.params)[1]
 
@@ -158,14 +161,14 @@ class _Linearize(NamedTuple):
     def __call__(self, start: Start, offset: jax.Array, tangent: jax.Array) -> tuple[Any, Any, list[jax.Array]]:
         def change(flat: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
             params, numbers = unflatten(flat, start.numbers())
-            moved = start._replace(params=params, state=with_numbers(start.state, numbers))
+            moved = start._replace(params=params, state=with_floats(start.state, numbers))
             # The updates themselves, since subtracting the old parameters from the new would round a small one away.
             travelled, state = moved.update(moved.point())
             if self.period > 1:
                 travelled, state = jax.lax.fori_loop(1, self.period, moved.step_on, (travelled, state))
             pairs = list(zip(state, moved.state, strict=True))
-            advancing = [jnp.any(new != old) for new, old in pairs if not is_number(old)]
-            return flatten((travelled, [new - old for new, old in pairs if is_number(old)])), advancing
+            advancing = [jnp.any(new != old) for new, old in pairs if not is_float(old)]
+            return flatten((travelled, [new - old for new, old in pairs if is_float(old)])), advancing
 
         with full_precision():
             return jax.jvp(change, (flatten(start.numbers()) + offset,), (jnp.asarray(tangent),), has_aux=True)

@@ -11,10 +11,11 @@ import jax.numpy as jnp
 import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from cgd_jax.curvature.traced_loss import TracedLoss
 from cgd_jax.precision import widen, working_dtype
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.tracing import Traced, trace
-from cgd_jax.updating import call_update, update_keywords
+from cgd_jax.updating import call_update, optimizer_gradient, update_keywords
 
 
 class Point(NamedTuple):
@@ -59,10 +60,18 @@ class TracedUpdate:
     def __call__(self, point: Point) -> tuple[PyTree, list[jax.Array]]:
         return self.program(self.constants, point, jnp.zeros_like(point.value))
 
-    def numbers(self, point: Point, grad: PyTree) -> tuple[PyTree, list[jax.Array]]:
-        """The updates for another gradient, and the floating-point part of the next state."""
-        updates, state = self(point._replace(grad=grad))
-        return updates, list(filter(is_number, state))
+
+@jax.jit
+def value_and_grad(loss: TracedLoss, params: PyTree, *args: Any) -> tuple[jax.Array, PyTree]:
+    """The `value` and the `grad` of a `Point`."""
+    value, grad = jax.value_and_grad(loss)(params, *args)
+    return value.astype(working_dtype(params)), grad
+
+
+@jax.jit
+def next_update(update: TracedUpdate, point: Point, factor: float) -> tuple[PyTree, list[jax.Array]]:
+    """The updates and the next state, for this multiple of the gradient."""
+    return update(point._replace(grad=optax.tree.scale(factor, point.grad)))
 
 
 def trace_update(
@@ -73,25 +82,26 @@ def trace_update(
 ) -> tuple[TracedUpdate, list[jax.Array]]:
     """Trace the optimiser, with half-precision state widened. Returns it, and the state of a `Point`."""
     given, structure = jax.tree.flatten(opt_state)
-    leaves = [widen(leaf) if is_number(leaf) else jnp.asarray(leaf) for leaf in given]
+    leaves = [widen(leaf) if is_float(leaf) else jnp.asarray(leaf) for leaf in given]
 
     # The shift is always zero. It is there to show whether values of the loss reach the step.
     def update(point: Point, shift: jax.Array) -> tuple[PyTree, list[jax.Array]]:
         keywords = dict(keywords_at(point))
         if value_fn := keywords.get("value_fn"):
             keywords["value_fn"] = functools.wraps(value_fn)(lambda *args, **named: value_fn(*args, **named) + shift)
-        updates, after = call_update(optimizer, point.grad, structure.unflatten(point.state), point.params, **keywords)
+        grad, state = optimizer_gradient(point.grad), structure.unflatten(point.state)
+        updates, after = call_update(optimizer, grad, state, point.params, **keywords)
         return _typed_like((updates, jax.tree.leaves(after)), (point.params, point.state))
 
     value = jax.ShapeDtypeStruct((), working_dtype(params))
     program, constants = trace(update, Point(params, leaves, params, value, jax.ShapeDtypeStruct((), "int32")), value)
     program, needs = _prune(program)
     given, leaves = (list(itertools.compress(each, needs.leaves)) for each in (given, leaves))
-    half_precision = any(is_number(leaf) and jnp.result_type(leaf).itemsize < 4 for leaf in given)
+    half_precision = any(is_float(leaf) and jnp.result_type(leaf).itemsize < 4 for leaf in given)
     return TracedUpdate(constants, program, needs._replace(half_precision=half_precision)), leaves
 
 
-def is_number(leaf: Any) -> bool:
+def is_float(leaf: Any) -> bool:
     """Is this a floating-point leaf, and not a counter, a flag or a random key?"""
     return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
 
@@ -100,15 +110,19 @@ def is_counter(leaf: jax.Array) -> bool:
     return jnp.issubdtype(leaf.dtype, jnp.signedinteger)
 
 
-def with_numbers(state: list[jax.Array], numbers: list[jax.Array]) -> list[jax.Array]:
+def floats(state: list[jax.Array]) -> list[jax.Array]:
+    return list(filter(is_float, state))
+
+
+def with_floats(state: list[jax.Array], values: list[jax.Array]) -> list[jax.Array]:
     """`state` with its floating-point leaves replaced in order."""
-    remaining = iter(numbers)
-    return [next(remaining) if is_number(leaf) else leaf for leaf in state]
+    remaining = iter(values)
+    return [next(remaining) if is_float(leaf) else leaf for leaf in state]
 
 
 def _typed_like(tree: PyTree, like: PyTree) -> PyTree:
     # An optimiser may round its state to half precision again, and a loop must carry one type.
-    return jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype) if is_number(old) else leaf, tree, like)
+    return jax.tree.map(lambda leaf, old: jnp.asarray(leaf, old.dtype) if is_float(old) else leaf, tree, like)
 
 
 @functools.lru_cache(maxsize=64)

@@ -66,7 +66,7 @@ def main(_: list[str]) -> None:
             travel = found.relative_travel / found.typical_travel
             print(
                 f"{name:37}{multiple:4} ends {ratio:5.2f}  {found.verdict:10} edge {found.edge_ratio:<8.2g} "
-                f"step {found.step_ratio:5.2f}  travel {travel:5.2f}  noise {found.noise_share:5.2f}",
+                f"step {found.step_ratio:5.2f}  travel {travel:5.2f}  noise {found.noise_loss / found.mean_loss:5.2f}",
                 flush=True,
             )
     headings = [f"× {multiple}" for multiple in MULTIPLES]
