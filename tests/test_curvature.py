@@ -1,4 +1,5 @@
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,8 @@ from curvature_problems import N, flat, network, quadratic, quadratic_form
 from jax.flatten_util import ravel_pytree
 
 import cgd_jax
-from cgd_jax import problems
-from cgd_jax.curvature import dense
+from cgd_jax import InconclusiveWarning, problems
+from cgd_jax.curvature import dense, solving
 
 both_paths = pytest.mark.parametrize("method", ["dense", "matrix_free"])
 every_path = pytest.mark.parametrize("path", ["dense", "host", "compiled", "davidson"])
@@ -57,11 +58,17 @@ def test_tiny_problems_are_exact(n, path):
     assert top(path, *quadratic([-2.0, 3.0][:n], n=n)) == pytest.approx([-2, 3][n - 1], 1e-6)
 
 
-@both_paths
-def test_repeated_eigenvalues_count_at_either_end(method):
+def pairs_by(path, loss, x, k=1, **options):
+    """Eigenpairs by each of the routes to them. A `start` of zeros is a random one, for the compiled solver."""
+    start = jnp.zeros_like(x) if path == "davidson" else None
+    return cgd_jax.eigenpairs(loss, x, k, method="dense" if path == "dense" else "matrix_free", start=start, **options)
+
+
+@pytest.mark.parametrize("path", ["dense", "host", "davidson"])
+def test_repeated_eigenvalues_count_at_either_end(path):
     loss, x = quadratic([3, 3, 3, -4, -4], np.linspace(-1, 1, N - 5))
     for which, expected in [("largest", [3, 3, 3]), ("smallest", [-4, -4, -1])]:
-        pairs = cgd_jax.eigenpairs(loss, x, 3, which=which, method=method)
+        pairs = pairs_by(path, loss, x, 3, which=which)
         assert pairs.converged
         np.testing.assert_allclose(pairs.values, expected, rtol=1e-5)
         np.testing.assert_allclose(np.asarray(pairs.vectors) @ np.asarray(pairs.vectors).T, np.eye(3), atol=1e-5)
@@ -81,19 +88,18 @@ def test_a_good_start_saves_products():
     assert warm.converged and warm.hvps < 0.7 * cold.hvps
 
 
-def test_random_spectra_match_numpy(dtype):
+@pytest.mark.parametrize("paths", [("host", "host"), ("davidson", "compiled")], ids=["host", "compiled"])
+def test_random_spectra_match_numpy(paths, dtype):
     rng = np.random.default_rng(0)
     for _ in range(6):
         rotation = np.linalg.qr(rng.normal(size=(N, N)))[0]
         spectrum = np.sort(rng.standard_t(rng.uniform(2, 20), N).round(rng.integers(0, 4)) + rng.normal())[::-1]
         matrix = rotation * spectrum @ rotation.T
-        pairs = cgd_jax.eigenpairs(*quadratic_form(matrix), k=3)
+        pairs = pairs_by(paths[0], *quadratic_form(matrix), k=3)
         assert pairs.converged and pairs.values.dtype == dtype
         np.testing.assert_allclose(pairs.values, spectrum[:3], rtol=1e-4 if dtype is np.float32 else 1e-8)
-        for path in ["host", "compiled"]:
-            assert top(path, *quadratic_form(matrix)) == pytest.approx(
-                spectrum[0], rel=1e-4 if dtype is np.float32 else 1e-8
-            )
+        found = top(paths[1], *quadratic_form(matrix))
+        assert found == pytest.approx(spectrum[0], rel=1e-4 if dtype is np.float32 else 1e-8)
         vectors, values = np.asarray(pairs.vectors, float), np.asarray(pairs.values)
         true_residuals = np.linalg.norm(vectors @ matrix - values[:, None] * vectors, axis=1)
         np.testing.assert_allclose(pairs.residuals, true_residuals, atol=50 * np.finfo(dtype).eps * abs(spectrum).max())
@@ -103,24 +109,48 @@ def test_running_out_of_products_is_reported():
     loss, x = quadratic([], np.linspace(0, 1, N))
     pairs = cgd_jax.eigenpairs(loss, x, max_hvps=8)
     assert not pairs.converged and pairs.hvps == 8 and pairs.residuals[0] > 1e-3
-    assert np.isnan(cgd_jax.sharpness(loss, x, max_hvps=8))
+    with pytest.warns(InconclusiveWarning, match="after 8 Hessian-vector products. Raise max_hvps"):
+        assert np.isnan(cgd_jax.sharpness(loss, x, max_hvps=8))
     # An exact eigenvector is not enough, if no products are left to show that it is the top one.
     assert not cgd_jax.eigenpairs(loss, x, max_hvps=8, start=jnp.eye(N)[-2]).converged
 
 
 @every_path
-def test_undefined_curvature_is_nan(path):
+def test_undefined_curvature_is_nan(path, recwarn):
+    warnings.simplefilter("always")
     loss, x = quadratic([], 1.0)
     assert np.isnan(top(path, loss, x.at[0].set(jnp.nan)))
     assert np.isnan(top(path, lambda w: jnp.linalg.norm(w) ** 2, jnp.zeros(2)))
+    assert ["not finite" in str(each.message) for each in recwarn] == [True] * 2 * (path != "compiled")
+
+
+def test_other_results_without_a_flag_warn_once_of_a_nan(recwarn):
+    loss, x, key = lambda w: jnp.linalg.norm(w) ** 2, jnp.zeros(2), jax.random.key(0)
+    matvec = cgd_jax.hessian_operator(loss, x)
+    assert not cgd_jax.eigenpairs(loss, x).converged and not recwarn
+    assert np.isnan(cgd_jax.hessian(loss, x)).all() and np.isnan(cgd_jax.estimate_trace(matvec, x, key=key).value)
+    assert np.isnan(cgd_jax.spectral_density(matvec, x, key=key).nodes).all()
+    assert [(each.category, each.filename) for each in recwarn] == [(InconclusiveWarning, __file__)] * 3
+
+
+def test_a_small_call_outside_jit_compiles_no_solver_and_still_finds_a_repeated_eigenvalue():
+    programs = lambda: solving.solve._cache_size() + solving.top_value._cache_size()
+    loss, x, before = *quadratic([3, 2], np.linspace(0, 1, 97), n=99), programs()
+    pairs = cgd_jax.eigenpairs(loss, x, k=2)
+    np.testing.assert_allclose([*pairs.values, cgd_jax.sharpness(loss, x)], [3, 2, 3], rtol=1e-5)
+    assert programs() == before and all(isinstance(leaf, jax.Array) for leaf in pairs)
+    # Krylov spaces hold one vector of each eigenvalue, so ARPACK alone can give 3, 2.9.
+    repeated = cgd_jax.eigenpairs(*quadratic([3, 3, 2.9], np.linspace(0, 0.01, N - 3)), k=2)
+    np.testing.assert_allclose(repeated.values, 3, rtol=1e-5)
 
 
 @every_path
-def test_a_gradient_whose_jacobian_is_not_symmetric_has_no_sharpness(path):
+def test_a_gradient_whose_jacobian_is_not_symmetric_has_no_sharpness(path, recwarn):
     matrix = jnp.asarray(np.random.default_rng(0).normal(size=(N, N)), jnp.float32)
     loss = jax.custom_jvp(lambda x: x @ x)
     loss.defjvps(lambda tangent, _, x: tangent @ (matrix @ x))
     assert np.isnan(top(path, loss, jnp.ones(N)))
+    assert ["symmetric" in str(each.message) for each in recwarn] == [True] * (path != "compiled")
 
 
 def test_an_easy_float32_problem_with_many_parameters_converges():
@@ -258,7 +288,7 @@ def test_a_dense_request_that_cannot_fit_names_the_alternative():
     [
         ({"k": 0}, ValueError, "at least 1"),
         ({"k": 4}, ValueError, "only 3 eigenvalues"),
-        ({"k": 1.5}, TypeError, "integer"),
+        ({"k": 1.5}, ValueError, "whole number"),
         ({"which": "LM"}, ValueError, "largest"),
         ({"method": "lanczos"}, ValueError, "matrix_free"),
         ({"tol": 0.0}, ValueError, "tol"),

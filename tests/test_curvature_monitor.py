@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 import cgd_jax
 from cgd_jax import problems
 
-modes = pytest.mark.parametrize("k", [1, 2], ids=["afresh", "from-guesses"])
+modes = pytest.mark.parametrize("k", [1, 2], ids=["lanczos", "davidson"])
 
 
 def readings(monitor, loss, points, batches=None):
@@ -31,7 +31,7 @@ def descent(loss, start, rate, steps):
         return points, *np.linalg.eigh(np.asarray(hessians, float))
 
 
-def test_crossings_at_the_edge_of_stability_are_followed_and_cheaply_if_probes_are_rare():
+def test_crossings_at_the_edge_of_stability_are_followed():
     rng = np.random.default_rng(0)
     x, labels = jnp.asarray(rng.normal(size=(40, 8))), jnp.asarray(rng.integers(4, size=40))
     start, unravel = ravel_pytree(problems.init_mlp(jax.random.key(0), [8, 8, 4]))
@@ -39,9 +39,7 @@ def test_crossings_at_the_edge_of_stability_are_followed_and_cheaply_if_probes_a
     points, values, vectors = descent(loss, start, 1.2, 400)
     overlaps = np.abs(np.sum(vectors[2:, :, -1] * vectors[:-2, :, -1], axis=1))
     assert np.median(1.2 * values[200:, -1]) > 1.95 and (overlaps[50:] < 0.7).any(), "no edge, or no crossing"
-    sure, cheap = (readings(cgd_jax.track_sharpness(probe_every=every), loss, points) for every in (1, 200))
-    np.testing.assert_allclose([sure.sharpness, cheap.sharpness], [values[:, -1]] * 2, rtol=1e-3)
-    assert cheap.hvps.mean() < 0.6 * sure.hvps.mean()
+    np.testing.assert_allclose(readings(cgd_jax.track_sharpness(), loss, points).sharpness, values[:, -1], rtol=1e-3)
 
 
 @modes

@@ -55,7 +55,7 @@ def residual_vectors(basis: Basis, values: jax.Array, weights: jax.Array, radius
 
 
 def restart(basis: Basis, values: jax.Array, weights: jax.Array, earlier: jax.Array, keep: int) -> Basis:
-    """Make the basis the top `keep` Ritz vectors, and what else is in the vector with the weights `earlier`.
+    """Shrink the basis to the span of the top `keep` Ritz vectors and of the vector with the weights `earlier`.
 
     If that is a Ritz vector of the step before, it does what the last direction does for conjugate gradients:
     a small basis is then nearly as good as one that never restarts (Stathopoulos's GD+k).
@@ -63,12 +63,11 @@ def restart(basis: Basis, values: jax.Array, weights: jax.Array, earlier: jax.Ar
     moved = (weights @ earlier)[keep:]
     moved = jnp.where(jnp.linalg.norm(moved) > 0, moved / jnp.linalg.norm(moved), np.arange(len(moved)) == 0)
     kept = jnp.vstack([weights[:keep], moved @ weights[keep:]])
-    vectors, images = stacks.combine(kept, basis.vectors), stacks.combine(kept, basis.images)
+    vectors, images = (stacks.put(rows, 0, stacks.combine(kept, rows)) for rows in (basis.vectors, basis.images))
     # Rounding changes a converged vector's length in the same way at every restart, and that would add up.
-    squares = stacks.dots(vectors, vectors)
+    squares = jnp.where(np.arange(len(values)) <= keep, stacks.dots(vectors, vectors), 1)
     vectors, images = (jax.vmap(optax.tree.scale)(squares**-0.5, rows) for rows in (vectors, images))
-    diagonal = values.at[keep].set(moved**2 @ values[keep:]).at[: keep + 1].divide(squares)
-    vectors, images = stacks.put(basis.vectors, 0, vectors), stacks.put(basis.images, 0, images)
+    diagonal = values.at[keep].set(moved**2 @ values[keep:]) / squares
     return Basis(vectors, images, jnp.diag(diagonal), jnp.int32(keep + 1))
 
 
@@ -87,7 +86,7 @@ def _new_direction(basis: Basis, candidate: PyTree, seed: jax.Array) -> PyTree:
         return vector, jnp.where(length > 1e-3, length, 0), passes + 1
 
     def cancelled(carry: tuple[PyTree, jax.Array, jax.Array]) -> jax.Array:
-        """Only a pass that removed much leaves rounding errors that need another."""
+        """Gram-Schmidt needs another pass only if this one removed most of the vector."""
         _, length, passes = carry
         return (passes == 0) | ((length < 0.7) & (passes < 8))
 

@@ -5,7 +5,7 @@ can start from several, and spend its products on those that need them.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from cgd_jax.loops import run_if
 from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 
-_PATIENCE = 30  # products without progress that are never taken for a stall
+_PATIENCE = 30  # so many products without progress are never a stall
 
 
 class Ritz(NamedTuple):
@@ -30,17 +30,17 @@ class Ritz(NamedTuple):
     residuals: jax.Array
     radius: jax.Array  # the largest magnitude among the Ritz values so far
     converged: jax.Array  # whether the wanted pairs have met the goal
-    products: jax.Array
+    products: Any
 
 
 class _Estimate(NamedTuple):
     values: jax.Array
     weights: jax.Array  # the Ritz vectors in terms of the basis, one a row
-    earlier: jax.Array  # those of the pair that was refined last, as it was before
+    earlier: jax.Array  # the weights of the pair that was refined last, from before that refinement
     target: jax.Array  # the pair to refine next
     residuals: jax.Array
     radius: jax.Array
-    settled: jax.Array
+    converged: jax.Array
     failed: jax.Array
 
 
@@ -65,7 +65,7 @@ def refine(
 ) -> tuple[Ritz, PyTree]:
     """Refine the rows of `start`, and perhaps one `extra` guess, until the top `k` pairs converge or stall.
 
-    The other rows are guards against an eigenvalue that is about to cross: each is refined until its
+    Further rows are guard vectors, against an eigenvalue that is about to cross: each is refined until its
     residual cannot lift it past the k-th. The basis restarts when it has `capacity` rows. Returns the pairs,
     and their residual vectors over the radius.
     """
@@ -88,11 +88,13 @@ def refine(
         # Convergence may be slow but it is steady, so a wait as long as all the progress so far is a stall.
         patience = jnp.minimum(goal.max_products, 2 * search.progress.products + block + _PATIENCE)
         failed = search.estimate.failed | (search.products >= patience)
-        return ~search.estimate.settled & ~failed & (search.basis.size < size)
+        return ~search.estimate.converged & ~failed & (search.basis.size < size)
 
     basis, found, *_, products = jax.lax.while_loop(unfinished, step, _first_search(start, extra, capacity))
     values, weights = found.values[:block], found.weights[:block]
-    ritz = Ritz(values, stacks.combine(weights, basis.vectors), found.residuals, found.radius, found.settled, products)
+    ritz = Ritz(
+        values, stacks.combine(weights, basis.vectors), found.residuals, found.radius, found.converged, products
+    )
     return ritz, residual_vectors(basis, values, weights, found.radius)
 
 
@@ -124,15 +126,15 @@ def _assess(search: _Search, k: int, goal: Goal) -> tuple[_Estimate, PyTree, _Pr
     errors = residual_vectors(search.basis, top, weights[:block], radius)
     residuals = jnp.where(radius > 0, radius, 1) * jnp.sqrt(stacks.dots(errors, errors))
     allowed = goal.allowed(top, radius)
-    unsettled = residuals > allowed + jnp.maximum(top[k - 1] - top, 0)
-    target = jnp.argmax(jnp.where(unsettled, residuals, -1)).astype(jnp.int32)
+    pending = residuals > allowed + jnp.maximum(top[k - 1] - top, 0)
+    target = jnp.argmax(jnp.where(pending, residuals, -1)).astype(jnp.int32)
     candidate = stacks.take(errors, target)
     # A residual is orthogonal to the basis, but for noise in the products or an operator that is not symmetric.
-    skew = jnp.linalg.norm(jnp.where(search.basis.used, stacks.dots(search.basis.vectors, candidate), 0))
-    failed = ~(skew <= jnp.maximum(goal.tol, goal.rounding))
-    settled = ~unsettled.any() & jnp.isfinite(residuals).all()
-    estimate = _Estimate(values, weights, last.weights[last.target], target, residuals, radius, settled, failed)
+    asymmetry = jnp.linalg.norm(jnp.where(search.basis.used, stacks.dots(search.basis.vectors, candidate), 0))
+    failed = ~(asymmetry <= jnp.maximum(goal.tol, goal.rounding))
+    converged = ~pending.any() & jnp.isfinite(residuals).all()
+    estimate = _Estimate(values, weights, last.weights[last.target], target, residuals, radius, converged, failed)
 
-    then, now = search.progress, _Progress(search.products, top.sum(), jnp.sum(residuals, where=unsettled))
+    then, now = search.progress, _Progress(search.products, top.sum(), jnp.sum(residuals, where=pending))
     better = (now.value > then.value + allowed[:k].sum()) | (now.residual < 0.9 * then.residual)
     return estimate, candidate, optax.tree.where(better, now, then)

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax.curvature.failure import warn_if_nan
 from cgd_jax.curvature.products import Operator, hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss, equations, trace_loss
+from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.jaxprs import equations
 from cgd_jax.memory import memory_limit
 from cgd_jax.precision import full_precision, widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, real_params
@@ -38,7 +40,9 @@ def hessian(loss_fn: LossFn, params: PyTree) -> jax.Array:
     """
     params = real_params(params)
     check_dense_fits(params)
-    return _hessian(trace_loss(loss_fn, params), widen(params))
+    matrix = _hessian(trace_loss(loss_fn, params), widen(params))
+    warn_if_nan("An entry of the Hessian", matrix)
+    return matrix
 
 
 def dense_matrix(operator: Operator, like: PyTree, source: TracedLoss) -> jax.Array:

@@ -1,6 +1,6 @@
 """The three-term Lanczos recurrence on pytrees. It holds three vectors, however long it runs.
 
-From a random start it bounds the spectrum from both sides. Its top Ritz value is below the top eigenvalue.
+From a random start it bounds the top eigenvalue from both sides. The top Ritz value is below it.
 And while its polynomials pⱼ are positive at some level, the start's squared component along all eigenvectors
 above that level is at most 1/Σpⱼ(level)², the Christoffel function. For n parameters that component would be
 about 1/n. Both bounds survive the loss of orthogonality, so no basis is kept.
@@ -15,12 +15,13 @@ import numpy as np
 import optax
 
 from cgd_jax import trees
+from cgd_jax.curvature.numpy_or_jax import dot, namespace
 from cgd_jax.curvature.products import Operator
 from cgd_jax.run import PyTree
 
 # A random direction is close enough to orthogonal to an eigenvector to overlook it about this often.
 MISS_PROBABILITY = 1e-3
-_SECTION_BITS = 6  # a Ritz value's bracket is cut into 2⁶ parts at a time
+_SECTION_BITS = 6  # each round of multisection cuts a Ritz value's bracket into 2⁶ parts
 
 
 class Goal(NamedTuple):
@@ -32,7 +33,7 @@ class Goal(NamedTuple):
 
     def allowed(self, values: jax.Array, radius: jax.Array) -> jax.Array:
         """The error allowed in each value, for an operator of norm `radius`."""
-        return jnp.maximum(self.tol * jnp.abs(values), self.rounding * radius)
+        return namespace(values).maximum(self.tol * abs(values), self.rounding * radius)
 
 
 class Recurrence(NamedTuple):
@@ -47,46 +48,47 @@ class Recurrence(NamedTuple):
 class Polynomials(NamedTuple):
     """The Lanczos polynomials at one level, or at several."""
 
-    height: jax.Array  # the newest
-    shift: jax.Array  # β times the one before, over the newest: a ratio neither overflows nor underflows
-    evidence: jax.Array  # the sum of their squares
+    newest: jax.Array
+    ratio: jax.Array  # β times the one before, over the newest. Unlike them, it neither overflows nor underflows
+    sum_of_squares: jax.Array
     crossed: jax.Array  # a sign has changed: there is an eigenvalue above the level
 
     @classmethod
     def first(cls, levels: jax.Array) -> "Polynomials":
-        ones = jnp.ones_like(levels)
-        return cls(ones, jnp.zeros_like(levels), ones, jnp.zeros_like(levels, bool))
+        xp = namespace(levels)
+        return cls(xp.ones_like(levels), xp.zeros_like(levels), xp.ones_like(levels), xp.zeros_like(levels, bool))
 
     def next(self, levels: jax.Array, alpha: jax.Array, beta: jax.Array) -> "Polynomials":
-        pivot = levels - alpha - self.shift
-        # At β = 0 the start has been taken apart completely, and the sign settles the matter.
-        height = jnp.where(beta == 0, jnp.inf, self.height * (pivot / beta))
-        return Polynomials(height, beta * (beta / pivot), self.evidence + height**2, self.crossed | (pivot < 0))
+        pivot = levels - alpha - self.ratio
+        # At β = 0 the Krylov space is invariant, so the Ritz values are exact and the pivot's sign decides.
+        newest = namespace(beta).where(beta == 0, np.inf, self.newest * (pivot / beta))
+        return Polynomials(newest, beta * (beta / pivot), self.sum_of_squares + newest**2, self.crossed | (pivot < 0))
 
     def rule_out(self, size: int) -> jax.Array:
         """Is an eigenvalue above the level ruled out, for a random start with `size` entries?"""
-        return ~self.crossed & (self.evidence > size / MISS_PROBABILITY**2)
+        return ~self.crossed & (self.sum_of_squares > size / MISS_PROBABILITY**2)
 
 
 def begin(start: PyTree) -> Recurrence:
     """The recurrence before its first step, from a vector with entries of order one."""
-    length = jnp.sqrt(trees.dot(start, start))
-    zero = jnp.zeros_like(length)
-    return Recurrence(optax.tree.zeros_like(start), optax.tree.scale(1 / length, start), zero, zero)
+    xp = namespace(start)
+    length = xp.sqrt(dot(start, start))
+    zero = xp.zeros_like(length)
+    return Recurrence(jax.tree.map(xp.zeros_like, start), optax.tree.scale(1 / length, start), zero, zero)
 
 
 def advance(operator: Operator, last: Recurrence, project: Callable[[PyTree], PyTree] = lambda x: x) -> Recurrence:
     """Take one product. `project` keeps the vectors in a subspace."""
-    image = operator(last.vector)
-    alpha = trees.dot(last.vector, image)
+    xp, image = namespace(last.beta), operator(last.vector)
+    alpha = dot(last.vector, image)
     # In units of the operator's size, so that one pass finds the length without overflow or underflow.
-    unit = jnp.abs(alpha) + last.beta
-    unit = jnp.where(unit > 0, unit, 1)
+    unit = abs(alpha) + last.beta
+    unit = xp.where(unit > 0, unit, 1)
     # Divided out here: XLA would copy the sum that gives α into the kernel of every leaf, but never a quotient.
     along, behind = alpha / unit, last.beta / unit
     rest = project(jax.tree.map(lambda w, v, u: w / unit - along * v - behind * u, image, last.vector, last.previous))
-    length = jnp.sqrt(trees.dot(rest, rest))
-    return Recurrence(last.vector, optax.tree.scale(jnp.where(length > 0, 1 / length, 0), rest), alpha, length * unit)
+    length = xp.sqrt(dot(rest, rest))
+    return Recurrence(last.vector, optax.tree.scale(xp.where(length > 0, 1 / length, 0), rest), alpha, length * unit)
 
 
 class TopValue(NamedTuple):
@@ -120,8 +122,8 @@ def top_eigenvalue(operator: Operator, like: PyTree, goal: Goal, seed: jax.Array
         )
         radius = jnp.maximum(last.radius, jnp.maximum(jnp.abs(value), jnp.hypot(now.alpha, now.beta)))
         # Noise, or an operator that is not symmetric, shows as a part along the vector before last.
-        skew = now.beta * trees.dot(now.vector, last.recurrence.previous) * (last.recurrence.beta / radius)
-        failed = ~jnp.isfinite(now.beta) | (jnp.abs(skew) > goal.allowed(radius, radius))
+        asymmetry = now.beta * trees.dot(now.vector, last.recurrence.previous) * (last.recurrence.beta / radius)
+        failed = ~jnp.isfinite(now.beta) | (jnp.abs(asymmetry) > goal.allowed(radius, radius))
         certified = at_level.rule_out(optax.tree.size(like)) | (now.beta == 0)
         return _Search(now, entries, steps, value, radius, certified & ~failed, failed)
 
@@ -137,7 +139,7 @@ def _top_ritz_value(
 ) -> tuple[jax.Array, Polynomials]:
     """The tridiagonal matrix's top eigenvalue, which is within `width` above `low`, and the polynomials at `level`.
 
-    By counting signs, because `eigh` needs a size that is fixed before the number of steps is known.
+    By multisection on the polynomials' signs (a Sturm sequence), because `eigh` needs a size that is fixed in advance.
     """
     parts = 2**_SECTION_BITS
     fractions = np.arange(1, parts + 1, dtype=entries.dtype) / parts

@@ -23,7 +23,7 @@ from cgd_jax.loops import run_if
 from cgd_jax.precision import full_precision, widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params
 
-_GUARDS = 2  # pairs followed below the k-th, so that one that crosses it is already known
+_GUARD_VECTORS = 2  # pairs followed below the k-th, so that one that crosses it is already known
 
 
 class SharpnessState(NamedTuple):
@@ -37,7 +37,7 @@ class SharpnessState(NamedTuple):
         read_at: The number of updates before it: it is of the parameters at that step. −1 at first.
         updates_seen: The number of updates so far.
         guesses: Eigenvectors from the last two readings, the older first, each like the parameters. There are
-            none if `k` and `probe_every` are 1.
+            none if `k` is 1.
         sharpness_error: A bound on the reading's error: `tol` of it, or more in half precision.
     """
 
@@ -56,12 +56,11 @@ class _Settings(NamedTuple):
     k: int
     tol: float
     max_hvps: int
-    probe_every: int
 
     @property
     def sets_of_guesses(self) -> int:
-        if self.k == self.probe_every == 1:
-            return 0  # the probe alone gives the top value, and a warm start would not shorten it
+        if self.k == 1:
+            return 0  # ruling out a higher eigenvalue gives the top one too, and a warm start would not shorten it
         # At the edge of stability the parameters alternate, so the best guess is from an even number of steps ago.
         return 1 + self.every % 2
 
@@ -80,11 +79,10 @@ def track_sharpness(
     loss_fn: LossFn | None = None,
     tol: float = 1e-3,
     max_hvps: int = 1000,
-    probe_every: int = 1,
 ) -> optax.GradientTransformationExtraArgs:
     """Pass updates through unchanged, and keep the Hessian's top eigenvalues in a `SharpnessState`.
 
-    It can stand anywhere in a chain. Call `update(grads, state, params, value_fn=loss)`, as `Run` does.
+    It can stand anywhere in a chain. Call `update(grads, opt_state, params, value_fn=loss)`, as `Run` does.
 
     Every reading rules out a higher eigenvalue, from a new random direction. So one that rises is seen at
     once, however fast it does and wherever it comes from.
@@ -95,28 +93,25 @@ def track_sharpness(
         loss_fn: The loss to read in place of `value_fn`: a `dataset_loss` while training on minibatches, say.
         tol: The error allowed in λ, relative to it. The actual error is usually far smaller.
         max_hvps: Give a reading up after about this many products.
-        probe_every: Above 1, only two readings in this many rule out a higher eigenvalue. The others refine
-            earlier eigenvectors, for a fraction of the products, and can miss one that rises from below.
 
     Example:
         >>> import jax, optax, cgd_jax
         >>> loss = lambda x: x**4 / 12
         >>> tx = optax.chain(cgd_jax.track_sharpness(), optax.sgd(0.1))
-        >>> _, state = tx.update(jax.grad(loss)(3.0), tx.init(3.0), 3.0, value_fn=loss)
-        >>> print(f"{optax.tree.get(state, 'sharpness'):.3f}")
+        >>> _, opt_state = tx.update(jax.grad(loss)(3.0), tx.init(3.0), 3.0, value_fn=loss)
+        >>> print(f"{optax.tree.get(opt_state, 'sharpness'):.3f}")
         9.000
     """
-    every, probe_every = as_count("every", every), as_count("probe_every", probe_every)
-    k, max_hvps = as_count("k", k), as_count("max_hvps", max_hvps)
+    every, k, max_hvps = as_count("every", every), as_count("k", k), as_count("max_hvps", max_hvps)
     check_request(math.inf, k, tol)
-    settings = _Settings(every, k, tol, max_hvps, probe_every)
+    settings = _Settings(every, k, tol, max_hvps)
 
     def init(params: PyTree) -> SharpnessState:
         # `optax.tree.map_params` passes a tree without leaves, and needs the same structure for it.
         check_request(sum(map(np.size, jax.tree.leaves(params))) or math.inf, k, tol)
         dtype = working_dtype(params)
         zeros = functools.partial(optax.tree.zeros_like, params, dtype)
-        guesses = tuple(tuple(zeros() for _ in range(k + _GUARDS)) for _ in range(settings.sets_of_guesses))
+        guesses = tuple(tuple(zeros() for _ in range(k + _GUARD_VECTORS)) for _ in range(settings.sets_of_guesses))
         nan = functools.partial(jnp.full, fill_value=jnp.nan, dtype=dtype)
         return SharpnessState(
             nan(()), nan(k), jnp.array(False), jnp.int32(0), jnp.int32(-1), jnp.int32(0), guesses, nan(())
@@ -128,8 +123,9 @@ def track_sharpness(
         loss = loss_fn or value_fn
         if params is None or loss is None:
             raise ValueError(
-                "track_sharpness needs the parameters and the loss: call update(grads, state, params, value_fn=loss). "
-                "Where value_fn is not passed on, as in flax's TrainState, use track_sharpness(loss_fn=loss)."
+                "track_sharpness needs the parameters and the loss: call update(grads, opt_state, params, "
+                "value_fn=loss). Where value_fn is not passed on, as in flax's TrainState, use "
+                "track_sharpness(loss_fn=loss)."
             )
         params = real_params(params)
         return updates, _advance(settings, trace_loss(bind_named(loss, extra), params), widen(params), state)
@@ -149,8 +145,8 @@ def _advance(settings: _Settings, loss: TracedLoss, params: PyTree, state: Sharp
 
 def _read(settings: _Settings, loss: TracedLoss, params: PyTree, state: SharpnessState) -> SharpnessState:
     goal = Goal(settings.tol, loss.rounding(params), settings.max_hvps)
-    iterative = _follow if state.guesses else _afresh
-    method = _exactly if prefers_dense(optax.tree.size(params), settings.k) else iterative
+    iterative = _by_davidson if state.guesses else _by_lanczos
+    method = _by_dense if prefers_dense(optax.tree.size(params), settings.k) else iterative
     with full_precision():
         reading = method(settings, loss, params, goal, state)
         top = reading.values[0]
@@ -159,27 +155,25 @@ def _read(settings: _Settings, loss: TracedLoss, params: PyTree, state: Sharpnes
     return SharpnessState(top, reading.values, ~jnp.isnan(top), reading.products, seen, seen, reading.guesses, error)
 
 
-def _exactly(settings: _Settings, loss: TracedLoss, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
+def _by_dense(settings: _Settings, loss: TracedLoss, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
     plan = Plan(of_hessian=True, k=settings.k, dense=True, max_products=goal.max_products)
     ritz = solve(plan, Problem(loss, params, preconditioner=None, sign=1.0, tol=goal.tol), None)
     return _Reading(jnp.where(ritz.converged, ritz.values, jnp.nan), ritz.radius, ritz.products, state.guesses)
 
 
-def _afresh(settings: _Settings, loss: TracedLoss, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
+def _by_lanczos(settings: _Settings, loss: TracedLoss, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
     top = lanczos.top_eigenvalue(
         on_packed(hessian_product(loss, params), params), pack(params), goal, state.updates_seen
     )
     return _Reading(top.value[None], top.radius, top.products, state.guesses)
 
 
-def _follow(settings: _Settings, loss: TracedLoss, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
+def _by_davidson(settings: _Settings, loss: TracedLoss, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
     """Refine the older guesses at these parameters."""
     older, *newer = state.guesses
-    number, k = state.updates_seen // settings.every, settings.k
-    # Each set of guesses in turn, and any after a failure.
-    certify = ~state.converged | (number % settings.probe_every < len(state.guesses))
     start = jax.tree.map(lambda leaf, *rows: trees.sharded_like(jnp.stack(rows), leaf), pack(params), *map(pack, older))
     operator = on_packed(hessian_product(loss, params), params)
-    ritz = top_pairs(operator, start, k, goal, capacity=2 * len(older), certify=certify, seed=number)
+    ritz = top_pairs(operator, start, settings.k, goal, capacity=2 * len(older), seed=state.updates_seen)
     newest = tuple(unpack(stacks.take(ritz.vectors, row), like) for row, like in enumerate(older))
-    return _Reading(jnp.where(ritz.converged, ritz.values[:k], jnp.nan), ritz.radius, ritz.products, (*newer, newest))
+    values = jnp.where(ritz.converged, ritz.values[: settings.k], jnp.nan)
+    return _Reading(values, ritz.radius, ritz.products, (*newer, newest))

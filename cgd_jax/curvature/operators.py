@@ -83,9 +83,7 @@ def trace_operator(matvec: Operator, like: PyTree) -> tuple[TracedLoss, PyTree]:
         raise TypeError(f"matvec must be a function, got {type(matvec).__name__}.")
     like = real_params(jax.tree.map(_concrete, like))
     operator = trace_widened(matvec, like)
-    shapes, wanted = (jax.tree.map(jnp.shape, tree) for tree in (operator.program.out_shapes, like))
-    if operator.program.out_tree != jax.tree.structure(like) or jax.tree.leaves(shapes) != jax.tree.leaves(wanted):
-        raise ValueError(f"matvec must return a pytree like its argument, but it maps the shapes {wanted} to {shapes}.")
+    check_like("The result of matvec", operator.program.out_shapes, like, of="its argument")
     return operator, widen(like)
 
 

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax import trees
-from cgd_jax.curvature.traced_loss import TracedLoss, equations
+from cgd_jax.curvature.traced_loss import TracedLoss
+from cgd_jax.jaxprs import uses_primitive
 from cgd_jax.precision import full_precision, widen
 from cgd_jax.run import PyTree, real_params
 
@@ -29,7 +30,7 @@ def hessian_product(loss: TracedLoss, params: PyTree) -> Operator:
 
     def gradient(x: PyTree) -> PyTree:
         value, pull_back = jax.vjp(loss, x)
-        # A NaN put in here reaches every product, at no cost to any.
+        # Where the loss is undefined, a NaN cotangent makes every product NaN, with no test in the products.
         defined = jnp.isfinite(value) & _same_on_all_devices(params, axes)
         (grad,) = pull_back(jnp.where(defined, jnp.ones_like(value), jnp.nan))
         return jax.lax.pmean(grad, axes)
@@ -43,7 +44,7 @@ def hessian_product(loss: TracedLoss, params: PyTree) -> Operator:
 
 def lacks_forward_mode(linear: Operator, tangent: PyTree) -> bool:
     """Does this result of `jax.linearize` pass through a `custom_vjp`, so that only its transpose can be run?"""
-    return any(step.primitive.name == "custom_lin" for step in equations(jax.make_jaxpr(linear)(tangent).eqns))
+    return uses_primitive(jax.make_jaxpr(linear)(tangent).eqns, "custom_lin")
 
 
 def _only_output(pull_back: Callable[[PyTree], tuple[PyTree]], vector: PyTree) -> PyTree:

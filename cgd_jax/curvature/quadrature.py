@@ -15,6 +15,7 @@ from cgd_jax import trees
 from cgd_jax.checks import as_count
 from cgd_jax.curvature import lanczos
 from cgd_jax.curvature.dense import descending_eigh
+from cgd_jax.curvature.failure import warn_if_nan
 from cgd_jax.curvature.operators import trace_operator
 from cgd_jax.curvature.packing import on_packed, pack
 from cgd_jax.curvature.products import Operator
@@ -24,7 +25,7 @@ from cgd_jax.run import PyTree
 
 
 class SpectralDensity(NamedTuple):
-    """A distribution that stands in for that of the eigenvalues: the mean of f(λ) is about Σ weights·f(nodes).
+    """An approximation to the distribution of the eigenvalues: the mean of f(λ) is about Σ weights·f(nodes).
 
     Attributes:
         nodes: 1-D, in ascending order.
@@ -71,7 +72,9 @@ def spectral_density(
     depth = as_count("depth", depth)
     samples = as_count("samples", samples)
     operator, like = trace_operator(matvec, like)
-    return _density(operator, like, key, min(depth, optax.tree.size(like)), samples)
+    density = _density(operator, like, key, min(depth, optax.tree.size(like)), samples)
+    warn_if_nan("The spectral density", density.weights)
+    return density
 
 
 def estimate_trace(matvec: Operator, like: PyTree, *, key: jax.Array, samples: int = 100) -> TraceEstimate:
@@ -91,7 +94,9 @@ def estimate_trace(matvec: Operator, like: PyTree, *, key: jax.Array, samples: i
         1... ± 1
     """
     samples = as_count("samples", samples, least=2)  # One sample has no standard error.
-    return _trace(*trace_operator(matvec, like), key, samples)
+    estimate = _trace(*trace_operator(matvec, like), key, samples)
+    warn_if_nan("The trace", estimate.value)
+    return estimate
 
 
 @functools.partial(jax.jit, static_argnames=("depth", "samples"))

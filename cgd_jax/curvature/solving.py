@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from cgd_jax import trees
@@ -13,7 +12,8 @@ from cgd_jax.curvature import host, lanczos, stacks
 from cgd_jax.curvature.certificate import top_pairs
 from cgd_jax.curvature.davidson import Ritz
 from cgd_jax.curvature.dense import dense_matrix, descending_eigh
-from cgd_jax.curvature.lanczos import Goal
+from cgd_jax.curvature.lanczos import Goal, TopValue
+from cgd_jax.curvature.numpy_or_jax import namespace
 from cgd_jax.curvature.packing import is_flat, on_packed, pack, unpack
 from cgd_jax.curvature.products import Operator, hessian_product
 from cgd_jax.curvature.traced_loss import TracedLoss
@@ -39,35 +39,45 @@ class Problem(NamedTuple):
     preconditioner: PyTree
     sign: Any  # −1 for the lower end of the spectrum
     tol: Any
-    seed: Any = 0  # not a constant, for the reason in `trees.random_like`
+    seed: Any = 0  # data, since XLA would build a constant into the kernel of every leaf
 
 
 @functools.partial(jax.jit, static_argnums=0)
 def solve(plan: Plan, problem: Problem, guesses: PyTree) -> Ritz:
-    """The top k pairs of the signed operator. No residual is given as less than the products' rounding error."""
+    """The k pairs at the end of the spectrum that the problem's sign chooses."""
     with full_precision():
         ritz = _dense_pairs(plan, problem) if plan.dense else _iterated_pairs(plan, problem, guesses)
-        residuals = jnp.maximum(ritz.residuals, _goal(plan, problem).rounding * ritz.radius)
         vectors = jax.vmap(lambda packed: unpack(packed, problem.params))(ritz.vectors)
-        return ritz._replace(values=problem.sign * ritz.values, vectors=vectors, residuals=residuals)
+        return _as_asked(ritz._replace(vectors=vectors), problem.sign, _goal(plan, problem))
 
 
-def top_value(plan: Plan, problem: Problem, bound: float) -> jax.Array:
-    """The top eigenvalue alone, which needs no basis, to within `bound` of itself. NaN if that fails."""
-    goal = _goal(plan, problem)._replace(tol=bound)
-    if is_flat(problem.params) and jax.default_backend() == "cpu":
-        problem = jax.device_put(problem)  # under jit, this makes tracers of constants too
-        if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(problem)):
-            size, dtype = optax.tree.size(problem.params), working_dtype(problem.params)
-            value = host.top_eigenvalue(lambda vector: _flat_product(plan, problem, vector.astype(dtype)), size, goal)
-            return jax.device_put(np.asarray(value, dtype))
-    return _compiled_value(plan, problem, bound)
+def solve_on_host(plan: Plan, problem: Problem, bound: float) -> Ritz | None:
+    """`solve` by SciPy, in NumPy arrays, if that is the quicker way and it succeeds. `bound` is as in `top_value`."""
+    if plan.dense or not is_flat(problem.params) or jax.default_backend() != "cpu":
+        return None
+    data = jax.device_put(problem)  # under jit, this makes tracers of constants too
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(data)):
+        return None
+    goal, size, dtype = _goal(plan, problem), optax.tree.size(problem.params), working_dtype(problem.params)
+    product = functools.partial(_flat_product, plan.of_hessian, data)
+    ritz = host.top_pairs(product, size, dtype, plan.k, goal, bound)
+    if ritz is None:
+        return None
+    like = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((plan.k, *leaf.shape), leaf.dtype), problem.params)
+    return _as_asked(ritz._replace(vectors=unflatten(ritz.vectors, like)), problem.sign, goal)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def top_value(plan: Plan, problem: Problem, bound: float) -> TopValue:
+    """The top eigenvalue alone, which needs no basis. None is more than `bound` of it higher."""
+    with full_precision():
+        return _lanczos_value(plan, problem, bound)
 
 
 @jax.jit
-def trusted_top(values: jax.Array, converged: jax.Array) -> jax.Array:
+def top_if_converged(ritz: Ritz) -> TopValue:
     """The top value, or NaN in it and in its derivative."""
-    return values[0] * jnp.where(converged, 1.0, jnp.nan)
+    return TopValue(ritz.values[0] * jnp.where(ritz.converged, 1.0, jnp.nan), ritz.radius, ritz.products)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 3))
@@ -84,21 +94,21 @@ def first_guesses(params: PyTree, k: int, start: PyTree = None, stacked: bool = 
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _flat_product(plan: Plan, problem: Problem, vector: jax.Array) -> jax.Array:
+def _flat_product(of_hessian: bool, problem: Problem, vector: jax.Array) -> jax.Array:
     with full_precision():
-        return _operator(plan, problem)(vector)
+        return _operator(of_hessian, problem)(vector)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _compiled_value(plan: Plan, problem: Problem, bound: float) -> jax.Array:
-    with full_precision():
-        return _lanczos_value(plan, problem, bound)
+def _as_asked(ritz: Ritz, sign: Any, goal: Goal) -> Ritz:
+    """The pairs of the operator without its sign. No residual is given as less than the products' rounding error."""
+    residuals = namespace(ritz.residuals).maximum(ritz.residuals, goal.rounding * ritz.radius)
+    return ritz._replace(values=sign * ritz.values, residuals=residuals)
 
 
-def _operator(plan: Plan, problem: Problem) -> Operator:
+def _operator(of_hessian: bool, problem: Problem) -> Operator:
     """±P^(−1/2) A P^(−1/2), on packed vectors."""
     function, params = problem.function, problem.params
-    product = on_packed(hessian_product(function, params) if plan.of_hessian else function, params)
+    product = on_packed(hessian_product(function, params) if of_hessian else function, params)
 
     def scaled(vector: PyTree) -> PyTree:
         if problem.preconditioner is None:
@@ -114,7 +124,7 @@ def _goal(plan: Plan, problem: Problem) -> Goal:
 
 
 def _dense_pairs(plan: Plan, problem: Problem) -> Ritz:
-    operator, like = _operator(plan, problem), pack(problem.params)
+    operator, like = _operator(plan.of_hessian, problem), pack(problem.params)
     matrix = dense_matrix(operator, like, problem.function)
     spectrum, vectors = descending_eigh(matrix)
     values, vectors, radius = spectrum[: plan.k], vectors[: plan.k], jnp.max(jnp.abs(spectrum))
@@ -127,7 +137,7 @@ def _dense_pairs(plan: Plan, problem: Problem) -> Ritz:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _iterated_pairs(plan: Plan, problem: Problem, guesses: PyTree) -> Ritz:
     k = plan.k
-    ritz = top_pairs(_operator(plan, problem), guesses, k, _goal(plan, problem), capacity=2 * k + 6)
+    ritz = top_pairs(_operator(plan.of_hessian, problem), guesses, k, _goal(plan, problem), capacity=2 * k + 6)
     values, vectors, residuals = stacks.take((ritz.values, ritz.vectors, ritz.residuals), slice(k))
     return ritz._replace(values=values, vectors=vectors, residuals=residuals)
 
@@ -139,7 +149,7 @@ def _pairs_jvp(plan: Plan, primals: tuple[Problem, PyTree], tangents: tuple[Prob
         ritz = _iterated_pairs(plan, *primals)
 
         def quotients(problem: Problem) -> jax.Array:
-            operator = _operator(plan, problem)
+            operator = _operator(plan.of_hessian, problem)
             return jax.lax.map(lambda vector: trees.dot(vector, operator(vector)), ritz.vectors)
 
         slopes = jax.jvp(quotients, primals[:1], tangents[:1])[1]
@@ -149,20 +159,15 @@ def _pairs_jvp(plan: Plan, primals: tuple[Problem, PyTree], tangents: tuple[Prob
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _lanczos_value(plan: Plan, problem: Problem, bound: float) -> jax.Array:
+def _lanczos_value(plan: Plan, problem: Problem, bound: float) -> TopValue:
     goal = _goal(plan, problem)._replace(tol=bound)
-    return lanczos.top_eigenvalue(_operator(plan, problem), pack(problem.params), goal, problem.seed).value
+    return lanczos.top_eigenvalue(_operator(plan.of_hessian, problem), pack(problem.params), goal, problem.seed)
 
 
 @_lanczos_value.defjvp
 def _value_jvp(
     plan: Plan, primals: tuple[Problem, float], tangents: tuple[Problem, float]
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[TopValue, TopValue]:
     """Only a derivative needs the eigenvector, and pays for it."""
     guesses = first_guesses(primals[0].params, 1)
-
-    def value(problem: Problem) -> jax.Array:
-        ritz = _iterated_pairs(plan, problem, guesses)
-        return trusted_top(ritz.values, ritz.converged)
-
-    return jax.jvp(value, primals[:1], tangents[:1])
+    return jax.jvp(lambda problem: top_if_converged(_iterated_pairs(plan, problem, guesses)), primals[:1], tangents[:1])

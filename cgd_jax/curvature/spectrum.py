@@ -7,10 +7,12 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax.checks import as_count, check_choice, check_like, shape_difference
+from cgd_jax.curvature.davidson import Ritz
 from cgd_jax.curvature.dense import check_dense_fits
+from cgd_jax.curvature.failure import warn_if_nan, why_unconverged
 from cgd_jax.curvature.operators import trace_operator
 from cgd_jax.curvature.products import Operator
-from cgd_jax.curvature.solving import Plan, Problem, first_guesses, solve, top_value, trusted_top
+from cgd_jax.curvature.solving import Plan, Problem, first_guesses, solve, solve_on_host, top_if_converged, top_value
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
 from cgd_jax.precision import widen
 from cgd_jax.run import LossFn, PyTree, real_params
@@ -18,8 +20,8 @@ from cgd_jax.run import LossFn, PyTree, real_params
 # Up to here the whole matrix takes no more products than an iteration would, and compiles sooner.
 DENSE_UP_TO = 64
 _MAX_HVPS = 5000
-# Ruling out a higher eigenvalue takes Lanczos far past the point where its value stops changing.
-_BOUND_FACTOR = 10
+# `sharpness` has this many times the default `tol`, since Lanczos's value is far better than its proven bound.
+_SHARPNESS_TOL_FACTOR = 10
 
 
 class Eigenpairs(NamedTuple):
@@ -55,8 +57,8 @@ def eigenpairs(
 ) -> Eigenpairs:
     """The k algebraically largest or smallest eigenpairs of the Hessian, Hv = λv. Works under jit and vmap.
 
-    The matrix-free path refines k pairs by Davidson's iteration, then probes from a random direction
-    for an eigenvalue that it missed. So a misleading `start` costs products, and not the answer. Its
+    The matrix-free path finds k pairs, then runs Lanczos from a random direction to rule out an
+    eigenvalue that it missed. So a misleading `start` costs products, and not the answer. Its
     values can be differentiated; the derivatives of its vectors are NaN.
 
     Args:
@@ -117,9 +119,10 @@ def operator_eigenpairs(
 def sharpness(loss_fn: LossFn, params: PyTree, *, start: PyTree = None, **options: Any) -> jax.Array:
     """The Hessian's largest algebraic eigenvalue, or NaN if it is not finite or did not converge.
 
-    Near a minimum, gradient descent is stable for rates below 2/sharpness. Above 64 parameters this is
-    Lanczos from a random direction, which holds no basis. It stops once an eigenvalue more than `tol` above its
-    value is ruled out: by default 1e-3 in float32 and 1e-5 in float64. `jax.grad` passes through it at any size.
+    Near a minimum, gradient descent is stable for rates below 2/sharpness. Above 64 parameters it takes only
+    Hessian-vector products, until an eigenvalue more than `tol` above its value is ruled out: by default 1e-3 in
+    float32 and 1e-5 in float64. `jax.grad` passes through it at any size. Outside `jit` and `vmap`, a NaN comes with
+    an `InconclusiveWarning` that gives the reason.
 
     Args:
         loss_fn: `loss_fn(params)` returns a real scalar.
@@ -134,10 +137,15 @@ def sharpness(loss_fn: LossFn, params: PyTree, *, start: PyTree = None, **option
     """
     params = real_params(params)
     plan, problem = _request(trace_loss(loss_fn, params), widen(params), 1, of_hessian=True, which="largest", **options)
+    bound = options.get("tol") or _SHARPNESS_TOL_FACTOR * problem.tol
     if plan.dense or start is not None:
-        pairs = _pairs(plan, problem, start)
-        return trusted_top(pairs.values, pairs.converged)
-    return top_value(plan, problem, options.get("tol") or _BOUND_FACTOR * problem.tol)
+        top = top_if_converged(_solve(plan, problem, start))
+    elif ritz := solve_on_host(plan, problem, bound):
+        return jax.device_put(ritz.values[0])
+    else:
+        top = top_value(plan, problem, bound)
+    warn_if_nan("The sharpness", top.value, lambda: why_unconverged(top, None if plan.dense else plan.max_products))
+    return top.value
 
 
 def check_request(size: float, k: int, tol: float | None) -> None:
@@ -180,8 +188,13 @@ def _request(
 
 
 def _pairs(plan: Plan, problem: Problem, start: PyTree) -> Eigenpairs:
+    on_host = solve_on_host(plan, problem, problem.tol) if start is None else None
+    ritz = jax.device_put(on_host) if on_host else _solve(plan, problem, start)
+    return Eigenpairs(ritz.values, ritz.vectors, ritz.residuals, ritz.converged, ritz.products)
+
+
+def _solve(plan: Plan, problem: Problem, start: PyTree) -> Ritz:
     stacked = start is not None and bool(shape_difference(start, problem.params))
     if stacked:
         check_like("start", start, problem.params, leading_axes=1)
-    ritz = solve(plan, problem, None if plan.dense else first_guesses(problem.params, plan.k, start, stacked))
-    return Eigenpairs(ritz.values, ritz.vectors, ritz.residuals, ritz.converged, ritz.products)
+    return solve(plan, problem, None if plan.dense else first_guesses(problem.params, plan.k, start, stacked))

@@ -1,9 +1,12 @@
 """Several vectors in one pytree, whose leaves have a leading axis that is never sharded."""
 
+import operator
+
 import jax
 import jax.numpy as jnp
 
 from cgd_jax import trees
+from cgd_jax.curvature.numpy_or_jax import namespace
 from cgd_jax.run import PyTree
 
 
@@ -32,10 +35,10 @@ def dots(stack: PyTree, other: PyTree) -> jax.Array:
 
     Not as a matrix product, whose long sums lose most of float32's digits on a CPU.
     """
-    parts = jax.tree.map(lambda rows, x: jnp.sum(rows * x, axis=range(1, rows.ndim)), stack, other)
-    return jax.tree.reduce(jnp.add, parts)
+    parts = jax.tree.map(lambda rows, x: (rows * x).sum(axis=tuple(range(1, rows.ndim))), stack, other)
+    return jax.tree.reduce(operator.add, parts)
 
 
 def combine(weights: jax.Array, stack: PyTree) -> PyTree:
     """`weights @ stack`: a vector for 1-D weights, and a stack for 2-D ones."""
-    return jax.tree.map(lambda rows: jnp.tensordot(weights, rows, 1), stack)
+    return jax.tree.map(lambda rows: namespace(rows).tensordot(weights, rows, 1), stack)

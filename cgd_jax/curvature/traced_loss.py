@@ -1,15 +1,15 @@
 """A loss, or an operator, as a value that `jax.jit` can take as an argument."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend import core
 
-from cgd_jax.precision import full_precision, widen
+from cgd_jax.jaxprs import equations
+from cgd_jax.precision import full_precision, widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, scalar_loss
 from cgd_jax.tracing import Traced, array_digest, trace
 
@@ -54,24 +54,20 @@ def trace_loss(loss_fn: LossFn, params: PyTree, *args: PyTree) -> TracedLoss:
 
 
 def trace_widened(function: Callable[..., PyTree], tree: PyTree, *args: PyTree) -> TracedLoss:
-    """Trace `function` at `widen(tree)`. One that will not take wider leaves gets them in their own dtypes."""
-    wide = widen(tree)
-    with full_precision():
-        try:
-            program, constants = trace(function, wide, *args)
-        except (TypeError, ValueError):
-            if all(a.dtype == b.dtype for a, b in zip(jax.tree.leaves(wide), jax.tree.leaves(tree), strict=True)):
-                raise
-            program, constants = trace(lambda x, *args: function(optax.tree.cast_like(x, tree), *args), wide, *args)
-    return TracedLoss(constants, program)
+    """Trace `function` at `widen(tree)`. If it takes only the half-precision leaves themselves, they are cast back."""
 
+    def trace_with(cast: Callable[[PyTree], PyTree]) -> TracedLoss:
+        with full_precision():
+            program, constants = trace(lambda x, *args: function(cast(x), *args), widen(tree), *args)
+        return TracedLoss(constants, program)
 
-def equations(steps: list[Any]) -> Iterator[Any]:
-    """These equations of a jaxpr, and all those nested in them."""
-    for step in steps:
-        yield step
-        for body in core.jaxprs_in_params(step.params):
-            yield from equations(body.eqns)
+    if all(leaf.dtype == working_dtype(leaf) for leaf in jax.tree.leaves(tree)):
+        return trace_with(lambda x: x)
+    try:
+        return trace_with(lambda x: x)
+    except Exception:
+        # No cause is assumed. This trace differs only in the dtypes, so any other error is raised again by it.
+        return trace_with(lambda x: optax.tree.cast_like(x, tree))
 
 
 def _narrows(step: Any) -> bool:

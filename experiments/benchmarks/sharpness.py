@@ -21,7 +21,6 @@ import cgd_jax
 from cgd_jax import trees
 
 LEAST_ERROR = 1e-5  # the reference is in float32, so no peer is held to less
-OURS = {"track_sharpness": {}, "track_sharpness (probe_every=1000)": {"probe_every": 1000}}
 
 NAMES = flags.DEFINE_multi_enum("workload", list(RUNS), list(RUNS), "The runs to measure.")
 CHOICES = flags.DEFINE_string("choices", None, "A JSON file that keeps the reference and the peers' settings.")
@@ -89,7 +88,7 @@ def choose(workload: Workload, vectors: jax.Array) -> dict[str, Any]:
 
 
 def measure(name: str, workload: Workload, vectors: jax.Array, choices: dict[str, Any]) -> list[dict[str, Any]]:
-    trackers = {label: ours(workload.loss, **options) for label, options in OURS.items()}
+    trackers = {"track_sharpness": ours(workload.loss)}
     for peer, settings in choices["peers"].items():
         if settings is None:
             print(f"{name}: no setting of {peer} meets our error")

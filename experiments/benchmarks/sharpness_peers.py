@@ -30,8 +30,8 @@ class Tracker(NamedTuple):
     read: Callable[[Any, PyTree], tuple[Any, Any, Any]]
 
 
-def ours(loss: Loss, **options: Any) -> Tracker:
-    monitor = cgd_jax.track_sharpness(**options)
+def ours(loss: Loss) -> Tracker:
+    monitor = cgd_jax.track_sharpness()
 
     @jax.jit
     def read(state: Any, x: PyTree) -> tuple[Any, jax.Array, jax.Array]:
