@@ -34,7 +34,7 @@ def three_paths(rate: float, seed: int, steps: int) -> xr.Dataset:
     measured = {
         "descent_loss": descent.loss.values,
         "plain_loss": plain.loss.values,
-        "descent_swing": np.linalg.norm(np.pad(np.diff(points, 2, axis=0), [(1, 1), (0, 0)], "edge"), axis=1) / 4,
+        "descent_amplitude": np.linalg.norm(np.pad(np.diff(points, 2, axis=0), [(1, 1), (0, 0)], "edge"), axis=1) / 4,
         "gap": np.linalg.norm(flow.point.values - points, axis=1),
         "plain_gap": np.linalg.norm(plain.point.values - points, axis=1),
     }
@@ -47,7 +47,7 @@ def scores(run: xr.Dataset) -> dict[str, float]:
     return {
         "times nearer": float(late.plain_gap.mean() / late.gap.mean()),
         "loss": float(late.mean_loss.mean() / late.descent_loss.mean()),
-        "swing": float((late.swing**2).mean() / (late.descent_swing**2).mean()) ** 0.5,
+        "amplitude": float((late.amplitude**2).mean() / (late.descent_amplitude**2).mean()) ** 0.5,
         "at the edge": float(late.at_edge.max()),
     }
 
@@ -61,7 +61,7 @@ def draw(run: xr.Dataset) -> Figure:
     }
     panels = {
         "loss": ("descent_loss", "mean_loss", "plain_loss"),
-        "size of the swings": ("descent_swing", "swing", None),
+        "amplitude of the oscillation": ("descent_amplitude", "amplitude", None),
         "distance from gradient descent": (None, "gap", "plain_gap"),
     }
     for ax, (title, names) in zip(axes, panels.items(), strict=True):

@@ -101,7 +101,7 @@ def test_the_verdict_on_a_full_batch_and_its_advice(rate, verdict):
 
 
 @pytest.mark.parametrize("optimizer", [optax.chain(optax.clip(1.0), optax.sgd(2.0)), optax.sign_sgd(2.0)])
-def test_a_swing_that_clipping_or_a_sign_holds_is_seen_in_the_steps(optimizer):
+def test_an_oscillation_that_clipping_or_a_sign_holds_is_seen_in_the_steps(optimizer):
     found = diagnose(Run(lambda x: 2 * x**2, 1.0, optimizer))
     assert (found.verdict, found.step_ratio) == ("unstable", pytest.approx(1))
 
@@ -142,6 +142,7 @@ def test_the_verdict_on_minibatches_is_the_same_with_a_constant_in_the_loss(rate
     assert found.noise_loss == shifted.noise_loss
 
 
+@pytest.mark.full
 def test_weights_that_adagrad_inflated_are_not_called_stable():
     pairs = lambda key, _: jax.random.randint(key, (2, 16), 0, 20)
     loss = lambda w, pair: jnp.mean((jnp.sum(w[0, pair[0]] * w[1, pair[1]], axis=1) - jnp.sin(pair[0])) ** 2)

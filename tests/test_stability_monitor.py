@@ -35,6 +35,7 @@ def test_on_a_line_the_step_ratio_and_the_travel_have_closed_forms():
     assert history.relative_travel[-1] == pytest.approx(steps @ 0.95 ** np.arange(8, -1, -1) / 0.8**8, rel=1e-5)
 
 
+@pytest.mark.full
 def test_a_network_is_followed_through_the_edge_of_stability():
     rng = np.random.default_rng(0)
     x, labels = jnp.asarray(rng.normal(size=(40, 8)), jnp.float32), jnp.asarray(rng.integers(4, size=40))

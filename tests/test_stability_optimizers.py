@@ -13,11 +13,16 @@ NO_LIMIT = {"fromage", "lamb", "lars", "lbfgs", "lion", "muon", "rprop", "sign_s
 NO_LIMIT |= {name for name in OPTIMIZERS if "sam" in name.split()}
 # These wrap one that is in the table by itself, and are the slowest to compile.
 LEFT_OUT = {"accumulated lbfgs", "clipped opaque sam", "split_real_and_imaginary"}
+QUICK = {"adamw", "adafactor", "schedule_free_sgd", "lamb", "lion", "sam"}
 RATES = {"cocob": 1.0, "dadapt_adamw": 1.0, "mechanize": 1.0, "prodigy": 1.0}
-# Accumulation needs its counter, and COCOB's reward takes part in the swing.
+# Accumulation needs its counter, and COCOB's reward takes part in the oscillation.
 NOTHING_HELD = {"accumulated polyak_sgd", "cocob"}
 STEPS = 403
 SHAPE = np.array([[1.0, 0.1], [0.1, 0.1]])
+
+
+def cases(names):
+    return [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in sorted(names - LEFT_OUT)]
 
 
 def make_run(optimizer, params, state, curvature, center, slope=0.0):
@@ -40,8 +45,8 @@ def simulator(optimizer):
     return simulate
 
 
-@pytest.mark.parametrize("name", sorted(OPTIMIZERS.keys() - NO_LIMIT - LEFT_OUT))
-def test_a_swing_dies_below_a_ratio_of_one_and_lasts_above_it(float64, name):
+@pytest.mark.parametrize("name", cases(OPTIMIZERS.keys() - NO_LIMIT))
+def test_an_oscillation_dies_below_a_ratio_of_one_and_lasts_above_it(float64, name):
     """Noise builds up the second moments. These and the counters are then held, or the limit would move."""
     optimizer, start = OPTIMIZERS[name](RATES.get(name, 0.01)), np.ones((2, 2))
     simulate, noise = simulator(optimizer), np.random.default_rng(0).choice([-1.0, 1.0], (STEPS, 2, 2))
@@ -67,7 +72,7 @@ def test_a_swing_dies_below_a_ratio_of_one_and_lasts_above_it(float64, name):
     assert not above < 100 * below
 
 
-@pytest.mark.parametrize("name", sorted(NO_LIMIT - LEFT_OUT))
+@pytest.mark.parametrize("name", cases(NO_LIMIT))
 def test_an_optimiser_without_such_a_limit_says_so_and_is_judged_by_its_steps(name):
     start = np.array([[1.0, -2.0], [0.5, 1.5]], "f")
     found = diagnose(Run(lambda w: jnp.sum(SHAPE.astype("f") * w**2) / 2, start, OPTIMIZERS[name](0.002)))

@@ -72,7 +72,8 @@ def test_frozen_leaves_do_not_count(optimizer):
 def test_a_step_with_no_fixed_preconditioner_gives_nan(optimizer, steps):
     x = jnp.array([1.0, 2.0])
     state = trained(optimizer, x, [x] * steps)
-    assert np.isnan(preconditioned_sharpness(lambda x: x @ x / 2, x, optimizer, state, threshold=1.0))
+    with pytest.warns(cgd_jax.InconclusiveWarning, match="no fixed diagonal"):
+        assert np.isnan(preconditioned_sharpness(lambda x: x @ x / 2, x, optimizer, state, threshold=1.0))
 
 
 def test_a_state_without_its_optimiser_is_refused_with_the_new_call():

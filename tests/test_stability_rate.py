@@ -89,7 +89,7 @@ def test_flat_directions_saddles_and_slopes(make_optimizer, curvatures, at, expe
     ],
 )
 def test_without_one_limit_the_rate_is_nan_and_says_why(make_optimizer, loss, reason):
-    with pytest.warns(RuntimeWarning, match=reason):
+    with pytest.warns(cgd_jax.InconclusiveWarning, match=reason):
         assert math.isnan(critical_learning_rate(make_optimizer, loss, 1.0))
 
 
@@ -103,7 +103,7 @@ def test_without_one_limit_the_rate_is_nan_and_says_why(make_optimizer, loss, re
     ],
 )
 def test_a_step_that_changes_with_time_has_no_limit_even_at_the_minimum(make_optimizer, reason):
-    with pytest.warns(RuntimeWarning, match=reason):
+    with pytest.warns(cgd_jax.InconclusiveWarning, match=reason):
         assert math.isnan(critical_learning_rate(make_optimizer, bowl([4.0, 1.0]), jnp.zeros(2)))
 
 
@@ -128,7 +128,7 @@ def test_a_moving_target_is_judged_by_its_complex_eigenvalues(dtype):
 
 
 def test_what_needs_a_symmetric_hessian_refuses_a_moving_target():
-    with pytest.warns(RuntimeWarning, match="not symmetric"):
+    with pytest.warns(cgd_jax.InconclusiveWarning, match="not symmetric"):
         assert math.isnan(critical_learning_rate(optax.sgd, *moving_target(3000)))
     for function in (lambda *problem: design_gains(*problem, 0.1), cgd_jax.remark2_gains):
         with pytest.raises(ValueError, match="not symmetric"):
@@ -162,7 +162,7 @@ def test_masked_decay_and_frozen_parameters_agree_with_the_dense_jacobian(monkey
 
 def test_a_large_coupled_optimiser_gets_a_reason():
     centered = lambda rate: optax.chain(optax.stateless(lambda g, _: g - g.mean() / 2), optax.sgd(rate))
-    with pytest.warns(RuntimeWarning, match="limited to 1,024"):
+    with pytest.warns(cgd_jax.InconclusiveWarning, match="limited to 1,024"):
         assert math.isnan(
             critical_learning_rate(centered, bowl(np.r_[4.0, 1.0, np.linspace(2, 3, 3000)]), jnp.ones(3002))
         )
@@ -173,6 +173,7 @@ def test_a_saddle_is_seen_without_a_dense_hessian():
 
 
 @jax.default_matmul_precision("highest")
+@pytest.mark.full
 def test_a_trained_equinox_model_loses_stability_at_the_critical_rate():
     params, static = eqx.partition(
         eqx.nn.MLP(3, "scalar", 24, 1, jnp.tanh, key=jax.random.key(0)), eqx.is_inexact_array
@@ -254,6 +255,13 @@ def test_the_design_says_when_the_setpoint_is_not_a_minimum(size, lowest, at, fe
 @pytest.mark.parametrize("side", [1e-8, -1e-8])
 def test_a_point_just_beside_a_valley_of_minima_is_not_called_a_saddle(float64, side):
     assert design_gains(lambda x: (x[0] * x[1] - 1) ** 2, jnp.array([1.0, 1.0 + side]), 0.1).is_minimum is None
+
+
+def test_gains_for_a_hessian_that_is_not_finite_are_nan():
+    design = design_gains(jnp.sqrt, 0.0, 0.1)
+    assert math.isnan(design.k2) and not design.feasible and "not finite" in design.reason
+    with pytest.warns(cgd_jax.InconclusiveWarning, match="not finite"):
+        assert math.isnan(cgd_jax.remark2_gains(jnp.sqrt, 0.0)[1])
 
 
 def test_no_matrix_gain_is_offered_for_a_large_model():

@@ -39,7 +39,7 @@ def test_constant_state_is_no_part_of_the_jacobian():
 def test_the_given_state_sets_the_hyperparameters():
     optimizer = optax.inject_hyperparams(optax.sgd)(0.1)
     state = optax.tree.set(optimizer.init(jnp.zeros(2)), learning_rate=0.6)
-    assert step_stability(optimizer, ellipse, jnp.zeros(2), state=state).verdict == "unstable"
+    assert step_stability(optimizer, ellipse, jnp.zeros(2), opt_state=state).verdict == "unstable"
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -80,7 +80,8 @@ def test_the_end_of_a_converged_run_is_an_equilibrium(dtype):
     loss = lambda x: jnp.sum(jnp.cosh(x - jnp.array([30.0, -0.7])))
     _, run = cgd_jax.trajectory(Run(loss, jnp.array([31.0, 0.0]), optax.sgd(0.1, 0.8)), 400)
     assert (
-        step_stability(run.optimizer, run.loss_fn, run.params, state=run.opt_state).verdict == "asymptotically_stable"
+        step_stability(run.optimizer, run.loss_fn, run.params, opt_state=run.opt_state).verdict
+        == "asymptotically_stable"
     )
 
 
@@ -109,15 +110,15 @@ def test_a_loss_that_is_not_twice_differentiable_is_inconclusive(loss):
 
 def test_half_precision_and_its_state_are_widened():
     optimizer, params = optax.sgd(0.1, 0.9), {"w": jnp.zeros(2, jnp.bfloat16), "unused": None}
-    result = step_stability(optimizer, lambda p: ellipse(p["w"]), params, state=optimizer.init(params))
+    result = step_stability(optimizer, lambda p: ellipse(p["w"]), params, opt_state=optimizer.init(params))
     assert result.spectral_radius == pytest.approx(0.9**0.5)
 
 
 def test_a_large_model_and_a_foreign_state_are_refused():
     with pytest.raises(ValueError, match="critical_learning_rate"):
         step_stability(optax.sgd(0.1), jnp.sum, jnp.zeros(10**6))
-    with pytest.raises(ValueError, match="does not belong"):
-        step_stability(optax.sgd(0.1), ellipse, jnp.zeros(2), state=optax.adam(0.1).init(jnp.zeros(2)))
+    with pytest.raises(ValueError, match="opt_state must be a pytree like the state"):
+        step_stability(optax.sgd(0.1), ellipse, jnp.zeros(2), opt_state=optax.adam(0.1).init(jnp.zeros(2)))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,10 @@ def test_the_balanced_cycle_of_a_product_is_a_cycle_of_two_steps_and_of_no_odd_n
 def test_a_cycle_includes_the_momentum(float64):
     optimizer, loss = optax.sgd(1.65, 0.5), lambda w: (w**2 - 1) ** 2 / 4
     _, run = cgd_jax.trajectory(Run(loss, 1.05, optimizer), 500)
-    assert step_stability(optimizer, loss, run.params, state=run.opt_state, period=2).verdict == "asymptotically_stable"
+    assert (
+        step_stability(optimizer, loss, run.params, opt_state=run.opt_state, period=2).verdict
+        == "asymptotically_stable"
+    )
     assert "no such cycle" in step_stability(optimizer, loss, run.params, period=2).reason
     with pytest.raises(ValueError, match="period must be at least 1"):
         step_stability(optimizer, loss, 1.0, period=0)

@@ -69,7 +69,7 @@ def test_without_noise_the_limit_is_the_usual_one():
     assert rate == pytest.approx(2 * 1.9 / 3, rel=1e-4)
 
 
-@pytest.mark.parametrize("make", [optax.sgd, heavy_ball])
+@pytest.mark.parametrize("make", [pytest.param(optax.sgd, marks=pytest.mark.full), heavy_ball])
 def test_a_large_model_gets_the_limit_of_the_small_one_inside_it(make):
     rng = np.random.default_rng(1)
     small = (rng.normal(size=(30, 12)) / np.arange(1, 13) ** 0.5).astype("f")
@@ -89,6 +89,7 @@ def test_a_sum_over_the_batch_is_not_taken_for_a_mean():
         stochastic_critical_rate(optax.sgd, summed, 0.0, a, 8, method="exact")
 
 
+@pytest.mark.full
 def test_on_a_slope_that_curves_down_the_estimate_is_withheld():
     axes = np.linalg.qr(np.random.default_rng(0).normal(size=(4, 4)))[0].astype("f")
     loss = lambda w, x: least_squares(axes[:3] @ w, x) - (axes[3] @ w - 2) ** 2 / 4

@@ -9,19 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.optimize
 from absl import flags
-from jax.flatten_util import ravel_pytree
 
 from cgd_jax.cli.problem import Problem, load_problem
 from cgd_jax.curvature.spectrum import sharpness
 from cgd_jax.gains import MatrixGain
+from cgd_jax.inconclusive import InconclusiveWarning
 from cgd_jax.problems import TOY_PROBLEMS
 from cgd_jax.run import Run
 from cgd_jax.stability.critical_rate import critical_learning_rate
 from cgd_jax.stability.design import design_gains
 from cgd_jax.stability.diagnosis import diagnose
 from cgd_jax.stability.discrete import step_stability
+from cgd_jax.stability.linearization import NotApplicableError
 from cgd_jax.stability.report import format_row
 from cgd_jax.sweeps.history import trajectory
+from cgd_jax.trees import flatten_on_host, unflatten
 
 
 def execute(options: flags.FlagValues) -> None:
@@ -35,24 +37,28 @@ def execute(options: flags.FlagValues) -> None:
         raise ValueError(f"The loss is {loss} at {place}. Try --at=start, or fewer --steps.")
 
     def critical_rate() -> str:
-        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # It repeats the reason.
+        with warnings.catch_warnings(action="ignore", category=InconclusiveWarning):  # It repeats the reason.
             critical = critical_learning_rate(
                 lambda rate: problem.make_run(**{options.rate_name: rate}).optimizer, loss_fn, run.params
             )
         return f"{critical:.6g}\n{critical.reason}"
 
+    def verdict() -> str:
+        found = step_stability(run.optimizer, loss_fn, run.params, opt_state=run.opt_state)
+        return f"{found}\nThis is about returning to this very point. The diagnosis is about training on from it."
+
     def gains() -> str:
         design = design_gains(loss_fn, run.params, rate)
         k2 = "H − I/η" if isinstance(design.k2, MatrixGain) else f"{design.k2:.6g}"
-        advice = f"k1 = {design.k1:g}, k2 = {k2}, with the setpoint here" if design.feasible else "none"
-        return f"{advice}\n{design.reason}"
+        advice = f"k1 = {design.k1:g}, k2 = {k2} would" if design.feasible else "none would"
+        return f"{advice} let the optimiser cgd hold this point at this rate.\n{design.reason}"
 
     _report("point", lambda: f"{place}, with loss {loss:.6g}" + (" on one batch" if run.batch_fn else ""))
     _report("rate", lambda: f"{rate:.6g}")
     print(diagnose(run, learning_rate=rate if rate > 0 else None), flush=True)
     _report("sharpness", lambda: f"{sharpness(loss_fn, run.params):.6g}")
     _report("critical rate", critical_rate)
-    _report("verdict", lambda: str(step_stability(run.optimizer, loss_fn, run.params, state=run.opt_state)))
+    _report("verdict", verdict)
     _report("gains", gains)
 
 
@@ -60,7 +66,7 @@ def _report(name: str, answer: Callable[[], str]) -> None:
     """Print one answer. A refusal, as of a dense Jacobian for a large model, must not cost the others."""
     try:
         text = answer()
-    except ValueError as error:
+    except NotApplicableError as error:
         text = f"not computed: {error}"
     print(format_row(name, text), flush=True)
 
@@ -92,14 +98,13 @@ def _end(run: Run, steps: int) -> tuple[Run, str]:
 
 
 def _minimized(run: Run, steps: int) -> Run:
-    start, unravel = ravel_pytree(run.params)
-    value_and_grad = jax.jit(jax.value_and_grad(lambda flat: run.value_fn()(unravel(flat.astype(start.dtype)))))
+    value_and_grad = jax.jit(jax.value_and_grad(lambda flat: run.value_fn()(unflatten(flat, run.params))))
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
         value, grad = value_and_grad(flat)
         return float(value), np.asarray(grad, float)
 
     limits = {"maxiter": steps, "ftol": 0.0, "gtol": 0.0}
-    found = scipy.optimize.minimize(objective, np.asarray(start, float), method="L-BFGS-B", jac=True, options=limits)
-    params = unravel(jnp.asarray(found.x, start.dtype))
-    return dataclasses.replace(run, params=params, opt_state=None)
+    start = flatten_on_host(run.params).astype(float)
+    found = scipy.optimize.minimize(objective, start, method="L-BFGS-B", jac=True, options=limits)
+    return dataclasses.replace(run, params=unflatten(found.x, run.params), opt_state=None)

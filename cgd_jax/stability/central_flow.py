@@ -2,7 +2,6 @@
 
 import math
 import numbers
-import warnings
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -13,11 +12,11 @@ import optax
 
 from cgd_jax.checks import as_count
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.inconclusive import warn_inconclusive
 from cgd_jax.memory import memory_limit
 from cgd_jax.precision import widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, Run, real_params
-from cgd_jax.stability.central_loop import Flow, Problem, start_flow, stretch
-from cgd_jax.stability.central_step import MOST_CORRECTED
+from cgd_jax.stability.central_loop import MOST_CORRECTED, Problem, advance, start_flow
 from cgd_jax.sweeps.engine import progress_bar
 from cgd_jax.sweeps.layout import check_fits, tree_bytes
 from cgd_jax.sweeps.observers import Final, Reading, one_array, own_dims, read_observers
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
 _OUTPUTS = {
     "loss": "loss on the flow",
     "mean_loss": "predicted mean loss",
-    "swing": "predicted size of the swings",
+    "amplitude": "predicted amplitude",
     "sharpness": "sharpness",
     "at_edge": "eigenvalues at the edge",
 }
@@ -46,11 +45,11 @@ def central_flow(
     observe: Mapping[str, Reading] | None = None,
     progress: bool | None = None,
 ) -> tuple["xr.Dataset", PyTree]:
-    """Integrate the path about which full-batch gradient descent swings, one unit of time for each of its steps.
+    """Integrate the path about which full-batch gradient descent oscillates, one unit of time for each of its steps.
 
         θ′ = −η(∇L + ∇⟨Σ, H⟩/2)
 
-    Σ ⪰ 0 is the covariance of the swings. It lies in the span of the eigenvectors at 2/η, and is just what keeps
+    Σ ⪰ 0 is the covariance of the oscillation. It lies in the span of the eigenvectors at 2/η, and is just what keeps
     them from passing it. Below the edge it is zero. The integrator shares the drift that finite steps give gradient
     descent, so there the two paths are the same.
 
@@ -63,19 +62,20 @@ def central_flow(
         progress: Whether to show a progress bar. By default one appears after two seconds.
 
     Returns:
-        A dataset over `step`, and the last parameters. Both turn NaN if nothing can hold the sharpness at 2/η, as on
-        a quadratic, where gradient descent diverges.
+        A dataset over `step`, and the last parameters. Both turn NaN, with an `InconclusiveWarning`, if nothing can
+        hold the sharpness at 2/η, as on a quadratic, or if more eigenvalues reach it than the flow can follow.
 
         - `loss`, `sharpness`: at the flow's point.
-        - `mean_loss`: gradient descent's loss averaged over its swings, L + tr Σ/η.
-        - `swing`: its root-mean-square distance from the flow, √tr Σ.
-        - `at_edge`: the number of directions in which it swings, which is the rank of Σ.
+        - `amplitude`: gradient descent's root-mean-square distance from the flow. It is √tr Σ, or less while the
+          oscillation is still growing from rounding errors.
+        - `mean_loss`: its loss averaged over the oscillation, L + amplitude²/η.
+        - `at_edge`: the rank of Σ.
 
     Example:
         >>> import jax.numpy as jnp, cgd_jax
         >>> loss = lambda p: p[1] * p[0] ** 2 / 2 - 0.01 * p[1]  # the sharpness p[1] rises until it meets 2/η
-        >>> history, final = cgd_jax.central_flow(loss, jnp.array([0.0, 1.5]), 1.0, steps=100)
-        >>> print(f"{final[1]:.3f} {history.swing[-1] ** 2:.3f}")
+        >>> history, final = cgd_jax.central_flow(loss, jnp.array([0.0, 1.5]), 1.0, steps=150)
+        >>> print(f"{final[1]:.3f} {history.amplitude[-1] ** 2:.3f}")
         2.000 0.020
 
     Source: Cohen et al., "Understanding Optimization in Deep Learning with Central Flows", 2024.
@@ -86,8 +86,13 @@ def central_flow(
     loss = trace_loss(lambda x: own_loss(optax.tree.cast_like(x, like)), params)
     problem = Problem(loss, jnp.asarray(rate, dtype), _trace_readings(loss_fn, params, rate, observe), np.int32(steps))
     check_fits(steps + 1, tree_bytes(problem.read.program.out_shapes) + 8 * len(_OUTPUTS))
-    records, params = _integrate(problem, params, progress)
-    return _history(records, rate), params
+    if objection := _why_not_followed(_FIRST_ROWS, params):
+        raise ValueError(objection)
+    records, params, stop = _integrate(problem, params, progress)
+    history, reasons = _history(records, rate)
+    if reason := " ".join([*reasons, stop]).strip():
+        warn_inconclusive(reason)
+    return history.reindex(step=np.arange(steps + 1)), params
 
 
 def _checked_rate(rate: Any) -> float:
@@ -111,48 +116,56 @@ def _trace_readings(loss_fn: LossFn, params: PyTree, rate: float, observe: Mappi
     return TracedLoss(constants, program)
 
 
-def _integrate(problem: Problem, params: PyTree, progress: bool | None) -> tuple[dict[str, np.ndarray], PyTree]:
-    flow, parts, first = _following(_FIRST_ROWS, params), [], 0
+def _integrate(problem: Problem, params: PyTree, progress: bool | None) -> tuple[dict[str, np.ndarray], PyTree, str]:
+    """The records, the last parameters, and why the flow stopped early, if it did."""
+    size = optax.tree.size(params)
+    flow, parts, first, stop = start_flow(params, min(_FIRST_ROWS, size)), [], 0, ""
     with progress_bar(problem.steps + 1, "steps", progress) as bar:
-        while first <= problem.steps:
-            flow, taken, is_full, records = stretch(problem, flow, np.int32(first))
+        while first <= problem.steps and not stop:
+            flow, taken, is_full, records = advance(problem, flow, np.int32(first))
             parts.append({name: np.asarray(array)[: int(taken)] for name, array in records.items()})
             first += int(taken)
             bar.update(int(taken))
-            if is_full:
-                flow = _following(2 * len(flow.spectrum.values), flow.params, flow)
-    return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts), flow.params
+            if is_full and not (stop := _why_not_followed(rows := 2 * len(flow.spectrum.values), params)):
+                flow = start_flow(flow.params, min(rows, size), flow)
+    records = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
+    if stop:
+        return records, optax.tree.full_like(params, np.nan), f"The flow is NaN from step {first}. {stop}"
+    return records, flow.params, ""
 
 
-def _following(rows: int, params: PyTree, earlier: Flow | None = None) -> Flow:
-    """The flow with room for `rows` eigenpairs, or an error if they are too many."""
+def _why_not_followed(rows: int, params: PyTree) -> str:
+    """Why the flow cannot follow this many eigenpairs. Empty if it can."""
     if rows > _MOST_ROWS:
-        raise ValueError(
-            f"{_MOST_ROWS} or more eigenvalues are near 2/η or above it, and the flow follows at most "
-            f"{_MOST_ROWS - 1}. Lower the learning rate, or take fewer steps."
-        )
+        return f"It follows at most {_MOST_ROWS - 1} eigenvalues near 2/η or above it. Lower the learning rate."
     rows = min(rows, optax.tree.size(params))
     copies = rows * (rows + 1) // 2 + 8 * rows + 12
     if (needed := copies * tree_bytes(params)) > memory_limit():
-        raise ValueError(f"The flow needs {copies} copies of the parameters, and {needed / 1e9:,.1f} GB do not fit.")
-    return start_flow(params, rows, earlier)
+        return f"The flow needs {copies} copies of the parameters, and {needed / 1e9:,.1f} GB do not fit."
+    return ""
 
 
-def _history(records: dict[str, np.ndarray], rate: float) -> "xr.Dataset":
+def _history(records: dict[str, np.ndarray], rate: float) -> tuple["xr.Dataset", list[str]]:
+    """The dataset, and the reasons for its NaNs."""
     import xarray as xr
 
-    beyond = rate * records["sharpness"] / 2 > 1 + MOST_CORRECTED
+    reasons = []
+    beyond, lost = rate * records["sharpness"] / 2 > 1 + MOST_CORRECTED, np.isnan(records["mean_loss"])
     if beyond.any():
-        warnings.warn(
+        reasons.append(
             f"At step {beyond.argmax()}, η·sharpness is {rate * records['sharpness'][beyond.argmax()]:.3g}. Gradient "
-            "descent is thrown from there, which the flow does not predict. Start from one of its later steps.",
-            stacklevel=3,
+            "descent leaps from there, which the flow does not predict. Start from one of its later steps."
         )
-    records |= {name: np.where(beyond, np.nan, records[name]) for name in ("mean_loss", "swing")}
+    if lost.any():
+        reasons.append(
+            f"The flow is NaN from step {lost.argmax()}: nothing holds the sharpness at 2/η, so gradient descent "
+            "diverges, or the eigenpairs were not found."
+        )
+    records |= {name: np.where(beyond, np.nan, records[name]) for name in ("mean_loss", "amplitude")}
     variables = {
         name: xr.Variable(["step", *own_dims(name, records[name].ndim - 1)], storable(records[name]))
         for name in dict.fromkeys([*_OUTPUTS, *records])
     }
     for name, long_name in _OUTPUTS.items():
         variables[name].attrs["long_name"] = long_name
-    return xr.Dataset(variables, {"step": np.arange(len(beyond))}, {"learning_rate": rate})
+    return xr.Dataset(variables, {"step": np.arange(len(beyond))}, {"learning_rate": rate}), reasons

@@ -1,7 +1,7 @@
 """The top of the Hessian's spectrum along a central flow, in units of 2/η, so that the edge is at 1.
 
 Eigenvectors and third derivatives cost far more than gradients. So the Hessian on the top eigenvectors' span is
-taken to be linear in the parameters for a few steps, as many as the last such model's error allows.
+taken to be linear in the parameters for a stride of several steps, as many as the last such model's error allows.
 """
 
 from typing import Any, NamedTuple
@@ -24,7 +24,7 @@ NEAR_EDGE = 0.97  # an eigenvalue is constrained if it is above this, or will be
 LONGEST_STRIDE = 8
 _MODEL_ERROR = 1e-3  # in an eigenvalue, at the end of a stride
 _RESIDUAL = 3e-3  # of an eigenpair near the top, relative to the Hessian's norm
-_PROBE_EVERY = 16  # steps
+_CHECK_EVERY = 16  # steps between searches for a missed eigenvalue
 _MOST_PRODUCTS = 2000
 
 
@@ -84,8 +84,8 @@ def next_spectrum(loss: TracedLoss, rate: jax.Array, params: PyTree, last: Spect
     product, rows, is_cold = hessian_product(loss, params), len(last.values), jnp.isnan(last.values[0])
     level = jnp.where(is_cold, -jnp.inf, jnp.minimum(last.values[0], NEAR_EDGE))
     goal: Any = _Accuracy(_RESIDUAL, loss.rounding(params), _MOST_PRODUCTS, level)
-    # Now and then a random probe looks for an eigenvalue that has risen in a direction that is not followed.
-    options = {"capacity": 2 * rows + 6, "certify": is_cold | (step % _PROBE_EVERY < last.stride), "seed": step}
+    # Now and then, Lanczos from a random start looks for an eigenvalue that has risen in another direction.
+    options = {"capacity": 2 * rows + 6, "certify": is_cold | (step % _CHECK_EVERY < last.stride), "seed": step}
     ritz = top_pairs(lambda vector: optax.tree.scale(rate / 2, product(vector)), last.vectors, rows, goal, **options)
     values = jnp.where(ritz.converged, ritz.values, jnp.nan)
     # The error of a linear model grows as the square of the stride.

@@ -13,9 +13,8 @@ from cgd_jax.inconclusive import warn_inconclusive
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability import spectra
 from cgd_jax.stability.landscape import NO_HESSIAN, Landscape
-from cgd_jax.stability.linearization import Precision, probe
+from cgd_jax.stability.linearization import Precision, generic_vector
 from cgd_jax.stability.modes import growth
-from cgd_jax.stability.overshoot import Overshoot
 from cgd_jax.stability.spectra import MakeOptimizer, Spectrum
 from cgd_jax.stability.step_map import StepMap
 
@@ -23,6 +22,7 @@ from cgd_jax.stability.step_map import StepMap
 _PREFER_DENSE_UP_TO, _DENSE_UP_TO = 256, 1024
 # The search covers this many factors of 4 on each side of 1/λmax.
 _FACTORS = 24
+FIRST_RATE = 0.71  # over λmax. At a round number, two groups' rates might happen to agree.
 
 _ADAPTIVE = (
     "The limit of an adaptive optimiser, such as Adam, moves with the gradients seen so far. "
@@ -42,7 +42,7 @@ class CriticalRate(float):
 
 
 class UnknownRateError(Exception):
-    """No rate can be vouched for."""
+    """There is no one critical rate, or it was not found. The message says why."""
 
 
 def critical_learning_rate(make_optimizer: MakeOptimizer, loss_fn: LossFn, params: PyTree) -> CriticalRate:
@@ -86,7 +86,7 @@ def check_maker(make_optimizer: MakeOptimizer, params: PyTree, order: str) -> No
 
 
 def rate_or_warning(find: Callable[[], CriticalRate]) -> CriticalRate:
-    """The rate, or NaN with a warning to the user's call if there is none to vouch for."""
+    """The rate, or NaN with a warning if there is none."""
     try:
         return find()
     except UnknownRateError as error:
@@ -99,17 +99,19 @@ def noiseless_rate(make_optimizer: MakeOptimizer, landscape: Landscape) -> Criti
     curvature = abs(landscape.highest if landscape.has_hessian else landscape.typical) or 1.0
     if np.isnan(curvature):
         raise UnknownRateError("The Hessian is not finite here, or its largest eigenvalue was not found.")
-    first = 0.71 / curvature  # not a round number, at which two groups' rates might happen to agree
-    bowl = spectra.bowl_step(make_optimizer, landscape, first, curvature)
-    adaptive = is_adaptive(bowl, first, curvature)
-    _check_has_limit(bowl, landscape, first, curvature, adaptive)
+    first = FIRST_RATE / curvature
+    quadratic = spectra.quadratic_step(make_optimizer, landscape, first, curvature)
+    adaptive = is_adaptive(quadratic, first, curvature)
+    _check_has_limit(quadratic, landscape, first, curvature, adaptive)
 
     if not landscape.has_hessian:
-        spectrum = _unsymmetric_spectrum(make_optimizer, landscape, bowl, first)
-    elif spectra.treats_all_alike(bowl, first, curvature):
-        spectrum = spectra.modal_spectrum(bowl, _lowest_that_counts(landscape, bowl, first), landscape.highest)
+        spectrum = _unsymmetric_spectrum(make_optimizer, landscape, quadratic, first)
+    elif spectra.treats_all_alike(quadratic, first, curvature):
+        spectrum = spectra.modal_spectrum(
+            quadratic, _lowest_that_counts(landscape, quadratic, first), landscape.highest
+        )
     else:
-        spectrum = _general_spectrum(make_optimizer, landscape, bowl, first, curvature)
+        spectrum = _general_spectrum(make_optimizer, landscape, quadratic, first, curvature)
     rate = _first_unstable_rate(spectrum, first, landscape.precision)
     if not landscape.has_hessian:
         limit = f"Small errors grow above a rate of {rate:.6g}." if rate else "No rate is stable."
@@ -117,74 +119,81 @@ def noiseless_rate(make_optimizer: MakeOptimizer, landscape: Landscape) -> Criti
     return CriticalRate(rate, _reason(rate, landscape, adaptive))
 
 
-def is_adaptive(bowl: StepMap, rate: float, curvature: float) -> bool:
+def is_adaptive(quadratic: StepMap, rate: float, curvature: float) -> bool:
     """Does the response to a gradient depend on the optimiser's state, as it does on RMSProp's second moment?"""
-    count = bowl.precision.count
-    direction, shift = np.pad(probe(count), (0, bowl.size - count)), np.pad(np.ones(bowl.size - count), (count, 0))
-    curved, flat = bowl.field(rate, curvature), bowl.field(rate, 0.0)
+    count = quadratic.precision.count
+    direction, shift = (
+        np.pad(generic_vector(count), (0, quadratic.size - count)),
+        np.pad(np.ones(quadratic.size - count), (count, 0)),
+    )
+    curved, flat = quadratic.field(rate, curvature), quadratic.field(rate, 0.0)
     here, there = ((curved.slope(direction, at) - flat.slope(direction, at))[:count] for at in (0.0, shift))
     return not np.abs(there - here).max() <= 1e-3 * np.abs(here).max()
 
 
-def _check_has_limit(bowl: StepMap, landscape: Landscape, rate: float, curvature: float, adaptive: bool) -> None:
+def _check_has_limit(quadratic: StepMap, landscape: Landscape, rate: float, curvature: float, adaptive: bool) -> None:
     count = landscape.precision.count
-    field = bowl.field(rate, curvature)
-    objection = bowl.objection or field.roughness(count)
+    field = quadratic.field(rate, curvature)
+    objection = quadratic.objection or field.why_not_smooth(count)
     if objection:
         raise UnknownRateError(f"{objection} {_ADAPTIVE}" if adaptive else objection)
-    direction = probe(bowl.size)
-    if np.array_equal(field.slope(direction), bowl.field(rate, 0.0).slope(direction)):
+    direction = generic_vector(quadratic.size)
+    if np.array_equal(field.slope(direction), quadratic.field(rate, 0.0).slope(direction)):
         raise UnknownRateError("The update does not depend on the size of the gradient.")
     if not adaptive:
         return
-    if not landscape.is_within_reach(curvature):
+    if not landscape.is_stationary_for(curvature):
         raise UnknownRateError(_ADAPTIVE)
     if field.value()[count:].any():
         raise UnknownRateError(f"The state that sets the step's size changes with time, even here. {_ADAPTIVE}")
-    if not field.slope(np.pad(np.ones(bowl.size - count), (count, 0)))[count:].all():
+    if not field.slope(np.pad(np.ones(quadratic.size - count), (count, 0)))[count:].all():
         raise UnknownRateError(
             "The optimiser never forgets a gradient, so an error that grows shortens the step for good, as with "
             f"Adagrad. It can converge far above the rate at which a fresh state is unstable. {_ADAPTIVE}"
         )
 
 
-def _pushes_outward(bowl: StepMap, rate: float, curvature: float) -> bool:
+def _pushes_outward(quadratic: StepMap, rate: float, curvature: float) -> bool:
     """Does the optimiser itself move a displaced parameter farther away, as a positive gain does where H = 0?"""
-    count = bowl.precision.count
-    direction = np.pad(probe(count), (0, bowl.size - count))
-    return bool((direction * bowl.field(rate, curvature).slope(direction) > 0).any())
+    count = quadratic.precision.count
+    direction = np.pad(generic_vector(count), (0, quadratic.size - count))
+    return bool((direction * quadratic.field(rate, curvature).slope(direction) > 0).any())
 
 
-def _lowest_that_counts(landscape: Landscape, bowl: StepMap, rate: float) -> float:
-    if landscape.saddle_curvature or not _pushes_outward(bowl, rate, 0.0):
+def _lowest_that_counts(landscape: Landscape, quadratic: StepMap, rate: float) -> float:
+    if landscape.saddle_curvature or not _pushes_outward(quadratic, rate, 0.0):
         return landscape.saddle_curvature  # if a flat direction is harmless, the smallest eigenvalue is not needed
     value, error = landscape.lowest
-    if np.isnan(value) or len({_pushes_outward(bowl, rate, max(end, 0.0)) for end in (value, value - error)}) > 1:
+    if np.isnan(value) or len({_pushes_outward(quadratic, rate, max(end, 0.0)) for end in (value, value - error)}) > 1:
         raise UnknownRateError("The optimiser pushes outward, and the least curvature to resist it was not found.")
     return max(value, 0.0)
 
 
 def _general_spectrum(
-    make_optimizer: MakeOptimizer, landscape: Landscape, bowl: StepMap, rate: float, curvature: float
+    make_optimizer: MakeOptimizer, landscape: Landscape, quadratic: StepMap, rate: float, curvature: float
 ) -> Spectrum:
-    may_drift = landscape.saddle_curvature < 0 or any(_pushes_outward(bowl, rate, value) for value in (0.0, curvature))
-    if bowl.size > _PREFER_DENSE_UP_TO and not may_drift:
-        overshoot = Overshoot(bowl, landscape, curvature)
-        if overshoot.applies(rate):
-            return overshoot
+    may_drift = landscape.saddle_curvature < 0 or any(
+        _pushes_outward(quadratic, rate, value) for value in (0.0, curvature)
+    )
+    if quadratic.size > _PREFER_DENSE_UP_TO and not may_drift:
+        separable = spectra.SeparableSpectrum(quadratic, landscape, curvature)
+        if separable.applies(rate):
+            return separable
     cause = "a saddle or a gain pushes outward" if may_drift else "it couples them or keeps several buffers"
-    _check_dense(bowl, f"The optimiser treats parameters differently, and {cause}.")
-    return spectra.dense_spectrum(spectra.leveled_step(make_optimizer, landscape, rate), may_drift)
+    _check_dense(quadratic, f"The optimiser treats parameters differently, and {cause}.")
+    return spectra.dense_spectrum(spectra.tilted_step(make_optimizer, landscape, rate), may_drift)
 
 
-def _unsymmetric_spectrum(make_optimizer: MakeOptimizer, landscape: Landscape, bowl: StepMap, rate: float) -> Spectrum:
-    _check_dense(bowl, NO_HESSIAN)
-    may_drift = landscape.is_within_reach(landscape.typical) or _pushes_outward(bowl, rate, 0.0)
-    return spectra.dense_spectrum(spectra.leveled_step(make_optimizer, landscape, rate), may_drift)
+def _unsymmetric_spectrum(
+    make_optimizer: MakeOptimizer, landscape: Landscape, quadratic: StepMap, rate: float
+) -> Spectrum:
+    _check_dense(quadratic, NO_HESSIAN)
+    may_drift = landscape.is_stationary_for(landscape.typical) or _pushes_outward(quadratic, rate, 0.0)
+    return spectra.dense_spectrum(spectra.tilted_step(make_optimizer, landscape, rate), may_drift)
 
 
-def _check_dense(bowl: StepMap, cause: str) -> None:
-    if bowl.size > _DENSE_UP_TO:
+def _check_dense(quadratic: StepMap, cause: str) -> None:
+    if quadratic.size > _DENSE_UP_TO:
         raise UnknownRateError(
             f"{cause} That takes a dense Jacobian at each rate, which is limited to {_DENSE_UP_TO:,} rows."
         )
@@ -226,7 +235,7 @@ def _reason(rate: float, landscape: Landscape, adaptive: bool) -> str:
     reason = f"Small errors grow above a rate of {rate:.6g}, where the sharpness is {landscape.highest:.6g}."
     if adaptive:
         return f"{reason} That is for a fresh state and a vanishing gradient. {_ADAPTIVE}"
-    if not landscape.is_within_reach(abs(landscape.highest)):
+    if not landscape.is_stationary_for(abs(landscape.highest)):
         return (
             f"{reason} The gradient is not zero (norm {landscape.gradient_norm:.3g}), so the limit will move as "
             "training goes on, and directions of negative curvature count as flat."

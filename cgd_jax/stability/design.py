@@ -21,7 +21,7 @@ class GainDesign:
 
     Attributes:
         k1: Always 0. K₁ has no part in the Jacobian at the setpoint, and only limits the basin around it.
-        k2: The fastest scalar gain, or a `MatrixGain` if no scalar is stabilising.
+        k2: The fastest scalar gain, or a `MatrixGain` if no scalar is stabilising. NaN if the curvature is unknown.
         setpoint: The point to hold.
         learning_rate: The rate that the gains are for.
         spectral_radius: Of the step's Jacobian with these gains: the factor by which errors shrink.
@@ -76,6 +76,9 @@ def design_gains(loss_fn: LossFn, params: PyTree, learning_rate: float) -> GainD
     rate = float(learning_rate)
     landscape = Landscape(loss_fn, working_params(params))
     matrix, lowest, error, highest = _curvature(landscape)
+    if not np.isfinite([lowest, highest, landscape.gradient_norm]).all():
+        reason = "No gain can be designed: the Hessian is not finite here, or its spectrum's ends were not found."
+        return GainDesign(0.0, np.nan, landscape.params, rate, np.nan, False, None, None, reason)
     stationary, is_minimum, caveat = _kind_of_point(landscape, matrix, lowest, error, highest)
     lowest -= error
     rounding = landscape.precision.rounding
@@ -93,7 +96,7 @@ def design_gains(loss_fn: LossFn, params: PyTree, learning_rate: float) -> GainD
             )
         else:
             k2, radius = _matrix_gain(matrix, rate, landscape)
-            reason += " The matrix gain H − I/η is." if radius < 1 else " Rounding defeats the matrix gain H − I/η too."
+            reason += " The matrix gain H − I/η is " + ("stable." if radius < 1 else "unstable too, by rounding.")
 
     feasible = stationary and radius < 1 - rounding
     return GainDesign(0.0, k2, landscape.params, rate, radius, feasible, interval, is_minimum, reason + caveat)
@@ -108,11 +111,7 @@ def _curvature(landscape: Landscape) -> tuple[np.ndarray | None, float, float, f
         ends = [lowest, landscape.highest]
     else:
         matrix = np.asarray(hessian(landscape.loss, landscape.params), float)
-        ends = np.linalg.eigvalsh(matrix)[[0, -1]].tolist() if np.isfinite(matrix).all() else [np.nan]
-    if not np.isfinite([*ends, landscape.gradient_norm]).all():
-        raise ValueError(
-            "No gain can be designed: the Hessian is not finite here, or its spectrum's ends were not found."
-        )
+        ends = np.linalg.eigvalsh(matrix)[[0, -1]].tolist() if np.isfinite(matrix).all() else [np.nan] * 2
     return matrix, ends[0], error, ends[1]
 
 
@@ -129,8 +128,8 @@ def _kind_of_point(
     precision, params = landscape.precision, landscape.params
     if matrix is None:
         noise = precision.rounding * max(highest, -lowest)
-        stationary = landscape.is_within_reach(max(abs(lowest), noise * precision.magnitude / precision.reach))
-        noise += landscape.gradient_norm / precision.reach
+        stationary = landscape.is_stationary_for(max(abs(lowest), noise * precision.magnitude / precision.nearby))
+        noise += landscape.gradient_norm / precision.nearby
     else:
         offset = offset_to_root(matrix, flatten_on_host(landscape.gradient).astype(float), precision)
         stationary = offset is not None

@@ -202,4 +202,5 @@ def _moves(updates: PyTree) -> jax.Array:
 @jax.jit
 def _is_finite(point: Point) -> jax.Array:
     # The state may hold an infinity, such as the best loss so far.
-    return all_finite(pack((point.value, point.grad, point.params))) & ~jnp.isnan(largest(pack(floats(point.state))))
+    has_nan = jnp.isnan(largest(pack((point.value, floats(point.state)))))
+    return all_finite(pack((point.value, point.grad, point.params))) & ~has_nan

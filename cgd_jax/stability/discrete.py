@@ -1,10 +1,12 @@
 """The stability of an optimiser's step at a point."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.checks import as_count
+from cgd_jax.checks import as_count, check_like
 from cgd_jax.curvature.products import working_params
 from cgd_jax.run import LossFn, PyTree, Run
 from cgd_jax.stability.linearization import Precision, assess, check_concrete, check_dense_size
@@ -13,7 +15,12 @@ from cgd_jax.stability.verdicts import Stability
 
 
 def step_stability(
-    optimizer: optax.GradientTransformation, loss_fn: LossFn, params: PyTree, *, state: PyTree = None, period: int = 1
+    optimizer: optax.GradientTransformation,
+    loss_fn: LossFn,
+    params: PyTree,
+    *,
+    opt_state: PyTree = None,
+    period: int = 1,
 ) -> Stability:
     """Does the optimiser return to this point after a small disturbance?
 
@@ -29,7 +36,7 @@ def step_stability(
         optimizer: Any optax transformation.
         loss_fn: `loss_fn(params)` returns a real scalar.
         params: Any pytree of real floating-point arrays. Half precision is widened to float32.
-        state: The optimiser's state, such as a final `Run`'s `opt_state`. Defaults to a fresh one.
+        opt_state: The optimiser's state, such as a final `Run`'s. Defaults to a fresh one.
         period: Judge the cycle of this many steps that passes through the point and the state. The Jacobian is
             then that of the whole cycle, and its eigenvalues are the cycle's multipliers.
 
@@ -51,22 +58,14 @@ def step_stability(
     check_concrete(params)
     period = as_count("period", period)
     run = Run(loss_fn, working_params(params), optimizer)
-    if state is not None:
-        run = Run(loss_fn, run.params, optimizer, opt_state=_checked_state(state, run.opt_state))
+    if opt_state is not None:
+        check_like("opt_state", opt_state, run.opt_state, "the state of this optimiser for these parameters")
+        # In the dtypes of a fresh state, which goes with the widened parameters.
+        cast = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, jnp.result_type(like)), opt_state, run.opt_state)
+        run = dataclasses.replace(run, opt_state=cast)
     precision = Precision.at(run.params)
     check_dense_size(precision.count)
     step = StepMap(lambda: run, (), precision, period)
     check_dense_size(step.size)
     field = step.field()
-    return assess(field, objection=step.objection or field.roughness(precision.count), period=period)
-
-
-def _checked_state(state: PyTree, fresh: PyTree) -> PyTree:
-    """`state` in the dtypes of a fresh one, or an error if it belongs to something else."""
-    shapes = [[jnp.shape(leaf) for leaf in jax.tree.leaves(tree)] for tree in (state, fresh)]
-    if jax.tree.structure(state) != jax.tree.structure(fresh) or shapes[0] != shapes[1]:
-        raise ValueError(
-            "state does not belong to this optimiser and these parameters. "
-            f"Expected {jax.tree.map(jnp.shape, fresh)}, got {jax.tree.map(jnp.shape, state)}."
-        )
-    return jax.tree.map(lambda leaf, like: jnp.asarray(leaf, jnp.result_type(like)), state, fresh)
+    return assess(field, objection=step.objection or field.why_not_smooth(precision.count), period=period)

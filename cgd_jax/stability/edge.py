@@ -7,18 +7,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from cgd_jax.curvature.products import Operator, hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.curvature.traced_loss import TracedLoss
+from cgd_jax.jaxprs import uses_primitive
 from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 from cgd_jax.stability.arnoldi import Ritz, rightmost_pair
 from cgd_jax.stability.gain import alternating_gain, generic_direction
 from cgd_jax.stability.stages import differentiating, pack, unpack, zeros_like
-from cgd_jax.stability.targets import with_moving_targets
 from cgd_jax.stability.traced_update import Point, TracedUpdate
+from cgd_jax.tracing import trace
 from cgd_jax.trees import dot
+from cgd_jax.true_derivative import with_true_second_derivative
 
 TOLERANCE = 0.01  # of the residual, over the ratio. The ratio's own error is about its square, over the gap.
 # The random part of the starting vector. Some stays beside an old mode, so that a new one is found in time.
@@ -41,12 +44,11 @@ class Edge(NamedTuple):
     turn: jax.Array
 
 
-@jax.jit(keep_unused=True)
 def unread_edge(params: PyTree) -> Edge:
-    """What the first reading starts from."""
+    """The reading before the first: NaN, with no mode."""
     dtype = working_dtype(params)
-    ratio, residual, turn = (jnp.full((), value, dtype) for value in (jnp.nan, jnp.nan, 1))
-    return Edge(ratio, residual, optax.tree.zeros_like(params), turn)
+    ratio, residual, turn = (jnp.asarray(np.array(value, dtype)) for value in (np.nan, np.nan, 1))
+    return Edge(ratio, residual, zeros_like(params), turn)
 
 
 @jax.jit
@@ -57,14 +59,16 @@ def mode_shares(edge: Edge) -> PyTree:
 
 @jax.jit
 def step_hessian(loss: TracedLoss, params: PyTree, *args: Any) -> Operator:
-    """The Jacobian of the gradient of `loss(params, *args)`, as successive steps feel it."""
-    on_batch = trace_loss(lambda x: loss(x, *args), params) if args else loss
+    """The Jacobian of the gradient of `loss(params, *args)`, in which a target behind `stop_gradient` moves too."""
+    has_targets = uses_primitive(loss.program.jaxpr.eqns, "stop_gradient")
+    moving = with_true_second_derivative(loss, straight_through=True) if has_targets else loss
+    program, constants = trace(lambda x: moving(x, *args), params)
     with differentiating():
-        return hessian_product(with_moving_targets(on_batch, params), params)
+        return hessian_product(TracedLoss(constants, program), params)
 
 
 def read_edge(hessian: Operator, update: TracedUpdate, point: Point, calls: Any, last: Edge, max_hvps: int) -> Edge:
-    """The edge ratio at a call of `update` that stands for `calls` of them, as `gain.as_whole_step` gives it."""
+    """The edge ratio at a call of `update` that does the work of `calls` calls (see `gain.as_whole_step`)."""
     params, size = point.params, optax.tree.size(point.params)
     grad, last = pack(point.grad), last._replace(mode=pack(last.mode))
     direction, gain = generic_direction(grad), alternating_gain(update, point)
@@ -97,8 +101,8 @@ def _product(hessian: Operator, offset: PyTree, calls: Any) -> PyTree:
 def _scales_and_start(gains: PyTree, direction: PyTree, grad: PyTree, last: Edge) -> tuple[PyTree, PyTree]:
     """Coordinates in which the operator is symmetric if G is diagonal, and a starting vector in them.
 
-    That is the last mode, and as much of the gradient as that had turned. On a minibatch, or at the edge, the
-    gradient lies mostly along the sharpest directions.
+    The start is the last mode, plus the gradient in proportion to how far that mode had turned. On a minibatch, or
+    at the edge, the gradient lies mostly along the sharpest directions.
     """
     scales = jax.tree.map(lambda g, x: jnp.sqrt(jnp.abs(g / x)), gains, direction)
     grad = optax.tree.mul(scales, grad)

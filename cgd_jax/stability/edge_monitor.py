@@ -21,12 +21,12 @@ from cgd_jax.step_readings import Trial, extend_path, relative_travel, try_step
 from cgd_jax.trees import largest
 from cgd_jax.updating import call_update
 
-_TRIALS = 2  # steps that are tried for a reading: both phases of a swing
+_TRIALS = 2  # steps that are tried for a reading: both phases of an oscillation
 _TRIAL_DECAY = 0.8
 _FIRST_ROUNDS = 5  # of `max_hvps` each, for the reading that has no mode to start from
 
 
-class _Clock(NamedTuple):
+class _Counters(NamedTuple):
     """Counts the calls of `update` that move the parameters. Under accumulation, most do not."""
 
     moves: jax.Array
@@ -35,8 +35,8 @@ class _Clock(NamedTuple):
     next_reading: jax.Array
 
 
-class _Memory(NamedTuple):
-    clock: _Clock
+class _Carry(NamedTuple):
+    counters: _Counters
     recent_path: PyTree
     recent_trials: Trial
     last_edge: Edge
@@ -54,7 +54,7 @@ class EdgeState(NamedTuple):
         shares: Each leaf's share of the critical mode, in the structure of the parameters.
         edge_read_at: The number of steps before the reading. −1 at first.
         inner_state: The optimiser's own state.
-        memory: What the next reading starts from.
+        memory: What the next reading starts from: the recent steps, the last mode and counters.
     """
 
     edge_ratio: jax.Array
@@ -64,7 +64,7 @@ class EdgeState(NamedTuple):
     shares: PyTree
     edge_read_at: jax.Array
     inner_state: optax.OptState
-    memory: _Memory
+    memory: _Carry
 
 
 class _Call(NamedTuple):
@@ -133,8 +133,8 @@ def _unread(params: PyTree) -> EdgeState:
     def scalars(*values: float) -> list[jax.Array]:
         return [jnp.full((), value, working_dtype(params)) for value in values]
 
-    edge, clock = unread_edge(params), _Clock(*map(jnp.int32, (0, 0, 1, 0)))
-    memory = _Memory(clock, optax.tree.zeros_like(params), Trial(*scalars(0, 0)), edge, jnp.array(False))
+    edge, counters = unread_edge(params), _Counters(*map(jnp.int32, (0, 0, 1, 0)))
+    memory = _Carry(counters, optax.tree.zeros_like(params), Trial(*scalars(0, 0)), edge, jnp.array(False))
     ratio, residual, step_ratio, travel = scalars(*[jnp.nan] * 4)
     return EdgeState(ratio, residual, step_ratio, travel, mode_shares(edge), jnp.int32(-1), (), memory)
 
@@ -144,25 +144,25 @@ def _advance(every: int, max_hvps: int, call: _Call, state: EdgeState) -> EdgeSt
     # The readings are no part of the dynamics, so a step that contains them can still be differentiated.
     call, state = jax.lax.stop_gradient((call, state))
     with full_precision():
-        clock, old_path = state.memory.clock, state.memory.recent_path
-        moved, calls = _has_moved(call), optax.safe_increment(clock.calls_since_move)
+        counters, old_path = state.memory.counters, state.memory.recent_path
+        moved, calls = _has_moved(call), optax.safe_increment(counters.calls_since_move)
         path = optax.tree.where(moved, extend_path(old_path, call.updates), old_path)
         # Only two equal gaps between moves show how many calls are accumulated. Warm-up starts with a pause too.
-        due = moved & (clock.moves >= clock.next_reading) & (calls == clock.calls_per_move)
-        tried = moved & (clock.moves > clock.next_reading - _TRIALS)
+        due = moved & (counters.moves >= counters.next_reading) & (calls == counters.calls_per_move)
+        tried = moved & (counters.moves > counters.next_reading - _TRIALS)
         state = _remember(state, recent_path=())
         state = run_if(tried, functools.partial(_try, call, path, calls, due, max_hvps), state)
-        clock = _Clock(
-            moves=clock.moves + moved,
+        counters = _Counters(
+            moves=counters.moves + moved,
             calls_since_move=jnp.where(moved, 0, calls),
-            calls_per_move=jnp.where(moved, calls, clock.calls_per_move),
-            next_reading=jnp.where(due, (clock.moves // every + 1) * every, clock.next_reading),
+            calls_per_move=jnp.where(moved, calls, counters.calls_per_move),
+            next_reading=jnp.where(due, (counters.moves // every + 1) * every, counters.next_reading),
         )
-    return _remember(state, clock=clock, recent_path=path)
+    return _remember(state, counters=counters, recent_path=path)
 
 
 def _has_moved(call: _Call) -> jax.Array:
-    """Is this a step? Without a gradient none need move. The smallest leaf nearly always settles it."""
+    """Is this call a step? At a zero gradient every call is. The smallest leaf nearly always settles it."""
     smallest = min(jax.tree.leaves(call.updates), key=jnp.size)
     return jax.lax.cond(
         largest(smallest) != 0, lambda: True, lambda: (largest(call.updates) != 0) | (largest(call.point.grad) == 0)
@@ -191,7 +191,7 @@ def _try(call: _Call, path: PyTree, calls: jax.Array, due: jax.Array, max_hvps: 
             step_ratio=jnp.where(climbed, jnp.nan, state.memory.recent_trials.step_ratio),
             relative_travel=relative_travel(grad, path, params),
             shares=mode_shares(edge),
-            edge_read_at=state.memory.clock.moves,
+            edge_read_at=state.memory.counters.moves,
         )
 
     return run_if(due, read, state)
@@ -208,13 +208,13 @@ def _edge(call: _Call, calls: jax.Array, max_hvps: int, state: EdgeState) -> tup
         edge = read_edge(step_hessian(call.loss, point.params), call.update, point, calls, carry[1], max_hvps)
         return jnp.where(edge.residual > TOLERANCE * jnp.abs(edge.ratio), carry[0] - 1, 0), edge
 
-    def examined(_: Any) -> tuple[jax.Array, jax.Array]:
-        response = classify_step(call.update, point)
-        return response.has_edge & ~climbed, climbed | (response.climbs & is_first)
+    def classified(_: Any) -> tuple[jax.Array, jax.Array]:
+        kind = classify_step(call.update, point)
+        return kind.has_edge & ~climbed, climbed | (kind.climbs & is_first)
 
     try:
         # An optimiser that had an edge keeps it, unless it reads the loss.
-        readable, climbed = run_if(jnp.isnan(last.ratio) | call.update.needs.value, examined, (True, climbed))
+        readable, climbed = run_if(jnp.isnan(last.ratio) | call.update.needs.value, classified, (True, climbed))
         _, edge = jax.lax.while_loop(lambda carry: carry[0] > 0, refine, (jnp.where(readable, most_rounds, 0), last))
     except NoDerivativeError:
         return last, climbed

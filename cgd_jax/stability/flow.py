@@ -7,6 +7,7 @@ import numpy as np
 
 from cgd_jax.curvature.products import working_params
 from cgd_jax.gains import Gain
+from cgd_jax.inconclusive import warn_inconclusive
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.landscape import Landscape
 from cgd_jax.stability.linearization import Field, Precision, assess, check_dense_size, offset_to_root
@@ -76,13 +77,13 @@ def flow_stability(
     check_dense_size(order * n)
     field = _field(system, precision, order)
     if order == 1:
-        return assess(field, objection=field.roughness(n))
+        return assess(field, objection=field.why_not_smooth(n))
 
     stiffness, damping = np.hsplit(-field.matrix()[n:], 2)
     # Measure velocity on the system's own time scale, so that the verdict holds at any scale of the loss.
     speed = max(np.abs(damping).max(), np.abs(stiffness).max() ** 0.5)
     field = dataclasses.replace(field, units=np.repeat([1.0, speed if 0 < speed < np.inf else 1.0], n))
-    objection = field.roughness(2 * n)
+    objection = field.why_not_smooth(2 * n)
     # Only K₁e keeps a state at rest from being an equilibrium, however weak K₁ is beside the damping.
     result = assess(field, functools.partial(_offset_to_setpoint, n), objection)
     definition4 = _is_definite(stiffness, precision, symmetric=True) and _is_definite(damping, precision)
@@ -107,7 +108,8 @@ def remark2_gains(loss_fn: LossFn, params: PyTree, *, mu: float = 1.0, margin: f
     landscape.check_hessian()
     lowest, error = landscape.lowest
     if not np.isfinite(lowest):
-        raise ValueError("The Hessian's smallest eigenvalue is not finite here, or was not found.")
+        warn_inconclusive("k2 is NaN: the Hessian's smallest eigenvalue is not finite here, or was not found.")
+        return float(mu), np.nan
     return float(mu), margin + max(0.0, error - lowest)
 
 

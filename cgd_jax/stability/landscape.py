@@ -1,19 +1,22 @@
 """The loss near a point: its gradient, and the two ends of its Hessian's spectrum."""
 
 import functools
-from typing import Any, Literal
+import warnings
+from typing import Any
 
 import jax
 import numpy as np
 
 from cgd_jax.curvature.products import hessian_product
-from cgd_jax.curvature.spectrum import eigenpairs
+from cgd_jax.curvature.spectrum import eigenpairs, sharpness
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.inconclusive import InconclusiveWarning
+from cgd_jax.jaxprs import uses_primitive
 from cgd_jax.precision import full_precision
 from cgd_jax.run import LossFn, PyTree
-from cgd_jax.stability.linearization import Precision, check_concrete, probe
-from cgd_jax.stability.targets import with_moving_targets
+from cgd_jax.stability.linearization import NotApplicableError, Precision, check_concrete, generic_vector
 from cgd_jax.trees import flatten, flatten_on_host, unflatten
+from cgd_jax.true_derivative import with_true_second_derivative
 
 # The most Hessian-vector products to spend on the smallest eigenvalue.
 _SHORT_SEARCH, _LONG_SEARCH = 60, 1000
@@ -24,7 +27,7 @@ NO_HESSIAN = (
 
 
 class Landscape:
-    """What rates and gains depend on. It forms no matrix of a large problem, and finds each end only if asked.
+    """The gradient and the extreme curvatures at a point. It forms no large matrix, and finds each end only if asked.
 
     An eigenvalue is NaN if it is not finite or was not found, and exactly zero if it is only rounding error.
     """
@@ -32,7 +35,7 @@ class Landscape:
     def __init__(self, loss_fn: LossFn, params: PyTree) -> None:
         check_concrete(params)
         self.loss, self.params, self.precision = trace_loss(loss_fn, params), params, Precision.at(params)
-        directions = probe(3 * self.precision.count).reshape(3, -1).astype(flatten_on_host(params).dtype)
+        directions = generic_vector(3 * self.precision.count).reshape(3, -1).astype(flatten_on_host(params).dtype)
         gradients, *both = zip(*(_gradient_and_products(self.loss, params, row) for row in directions), strict=True)
         self.gradient, (products, slopes) = gradients[0], np.asarray(both, float)
         self.gradient_norm = float(np.linalg.norm(flatten_on_host(self.gradient).astype(float)))
@@ -45,47 +48,49 @@ class Landscape:
         self.has_hessian = not mismatch > 2 * self.loss.rounding(params) ** 0.5 * np.linalg.norm(slopes[0])
 
     def check_hessian(self) -> None:
-        """Refuse a loss whose curvature has no two ends."""
+        """Refuse a loss whose gradient has no symmetric Jacobian."""
         if not self.has_hessian:
-            raise ValueError(f"{NO_HESSIAN} Gains are chosen from a Hessian. step_stability can judge a given one.")
+            raise NotApplicableError(
+                f"{NO_HESSIAN} Gains are chosen from a Hessian. step_stability can judge a given one."
+            )
 
     @functools.cached_property
     def highest(self) -> float:
-        value, error = self._top
-        return np.nan if error else self._round(value)
+        return self._round(self._sharpness)
 
     @functools.cached_property
     def lowest(self) -> tuple[float, float]:
-        """The smallest eigenvalue, and how far below that it may be: a network's lies in a crowd near zero."""
-        value, error = self._end("smallest", max_hvps=_LONG_SEARCH)
+        """The smallest eigenvalue, and how far below that it may be: a network's lies in a cluster near zero."""
+        value, error = self._smallest(_LONG_SEARCH)
         return (self._round(value) if error <= 1e-2 * self._scale else np.nan), error
 
     @functools.cached_property
     def saddle_curvature(self) -> float:
-        """The negative curvature if this is a saddle or a maximum, else 0. On a slope it is only the way onward."""
-        if self.typical <= self.highest and not self.is_within_reach(10 * self.highest):
+        """The negative curvature if this is a saddle or a maximum, else 0. On a slope, it marks no saddle."""
+        if self.typical <= self.highest and not self.is_stationary_for(10 * self.highest):
             return 0.0
         # Unless the gradient is tiny, only strong negative curvature would count, and that is quickly found.
-        budget = _LONG_SEARCH if self.is_within_reach(0.01 * self.highest) else _SHORT_SEARCH
+        budget = _LONG_SEARCH if self.is_stationary_for(0.01 * self.highest) else _SHORT_SEARCH
         # Converged or not, the estimate is never below the truth.
-        value = self._round(self._end("smallest", max_hvps=budget)[0])
-        return value if value < 0 and (self.highest <= 0 or self.is_within_reach(-value)) else 0.0
+        value = self._round(self._smallest(budget)[0])
+        return value if value < 0 and (self.highest <= 0 or self.is_stationary_for(-value)) else 0.0
 
-    def is_within_reach(self, curvature: float) -> bool:
+    def is_stationary_for(self, curvature: float) -> bool:
         """Would this much curvature cancel the gradient within a negligible distance?"""
-        return self.gradient_norm <= self.precision.reach * curvature
+        return self.gradient_norm <= self.precision.nearby * curvature
 
     @functools.cached_property
-    def _top(self) -> tuple[float, float]:
-        return self._end("largest")
+    def _sharpness(self) -> float:
+        with warnings.catch_warnings(action="ignore", category=InconclusiveWarning):  # the caller gives the reason
+            return float(sharpness(self.loss, self.params))
 
     @property
     def _scale(self) -> float:
-        return max(abs(self._top[0]), self.typical)
+        return float(np.fmax(abs(self._sharpness), self.typical))
 
-    def _end(self, which: Literal["largest", "smallest"], **options: Any) -> tuple[float, float]:
+    def _smallest(self, max_hvps: int) -> tuple[float, float]:
         """An estimate, and its residual if it did not converge."""
-        pairs = eigenpairs(self.loss, self.params, which=which, **options)
+        pairs = eigenpairs(self.loss, self.params, which="smallest", max_hvps=max_hvps)
         return float(np.asarray(pairs.values)[0]), 0.0 if pairs.converged else float(np.asarray(pairs.residuals)[0])
 
     def _round(self, value: float) -> float:
@@ -96,7 +101,9 @@ class Landscape:
 def _gradient_and_products(loss: TracedLoss, params: PyTree, direction: jax.Array) -> tuple[Any, ...]:
     """The gradient, the Hessian's product with `direction`, and the gradient's true slope along it."""
     with full_precision():
-        moving, tangent = with_moving_targets(loss, params), unflatten(direction, params)
-        slope = flatten(hessian_product(moving, params)(tangent))
-        product = slope if moving is loss else flatten(hessian_product(loss, params)(tangent))
-        return jax.grad(loss)(params), product, slope
+        tangent = unflatten(direction, params)
+        product = slope = hessian_product(loss, params)(tangent)
+        if uses_primitive(loss.program.jaxpr.eqns, "stop_gradient"):
+            moving = with_true_second_derivative(loss, straight_through=True)
+            slope = jax.jvp(jax.grad(moving), (params,), (tangent,))[1]
+        return jax.grad(loss)(params), flatten(product), flatten(slope)

@@ -18,6 +18,10 @@ NOT_FINITE = "The loss or the update has no finite derivative here, as √x and 
 NOT_SMOOTH = "The gradient or the update has a jump or a kink here, as sign and relu have at zero."
 
 
+class NotApplicableError(ValueError):
+    """The problem is past a stated limit of this analysis, though others may take it."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Precision:
     """What can be resolved around a point, given its dtype and size."""
@@ -46,8 +50,8 @@ class Precision:
         return self.eps * (16 + min(self.count, DENSE_LIMIT) ** 0.5)
 
     @property
-    def reach(self) -> float:
-        """A point this close to an equilibrium stands for it. A converged run is seldom exactly on one."""
+    def nearby(self) -> float:
+        """A point this close to an equilibrium counts as one. A converged run is seldom exactly on one."""
         return max(self.eps**0.5, 1e-6) + 256 * self.eps * self.magnitude
 
 
@@ -77,13 +81,13 @@ class Field:
         """D = ∂F/∂z, a column at a time: one compilation and one product's memory serve every size."""
         return np.stack([self.slope(column, offset) for column in np.eye(len(self.units))], axis=1)
 
-    def roughness(self, entries: int) -> str | None:
+    def why_not_smooth(self, entries: int) -> str | None:
         """Why the derivative does not predict F on both sides of z, over its first `entries`. None if it does.
 
         Autodiff gives `sign` and `relu` a derivative at zero as well. Rounding and higher-order terms
         spoil the prediction at some distances, but a jump or a kink spoils it at all of them.
         """
-        direction = np.where(np.arange(len(self.units)) < entries, probe(len(self.units)), 0.0)
+        direction = np.where(np.arange(len(self.units)) < entries, generic_vector(len(self.units)), 0.0)
         here, slope = self.value()[:entries], self.slope(direction)[:entries]
         if not np.isfinite([here, slope]).all():
             return NOT_FINITE
@@ -108,28 +112,28 @@ def check_concrete(params: PyTree) -> None:
 def check_dense_size(size: int) -> None:
     """Refuse a Jacobian too large to analyse whole."""
     if size > DENSE_LIMIT:
-        raise ValueError(
+        raise NotApplicableError(
             f"A dense Jacobian is limited to {DENSE_LIMIT:,} rows, and this one has at least {size:,}. "
-            "Use critical_learning_rate, or eigenpairs for the Hessian: neither forms a matrix."
+            "critical_learning_rate and eigenpairs have no such limit."
         )
 
 
-def probe(size: int) -> np.ndarray:
+def generic_vector(size: int) -> np.ndarray:
     """A fixed vector in general position, with no entry near zero."""
     uniform = np.random.default_rng(0).uniform(-0.5, 0.5, size)
     return uniform + np.copysign(0.5, uniform)
 
 
 def offset_to_root(matrix: np.ndarray, value: np.ndarray, precision: Precision) -> np.ndarray | None:
-    """Newton's step to the nearest zero of `value + matrix @ offset`, or None if there is none within reach."""
+    """Newton's step to the nearest zero of `value + matrix @ offset`, or None if there is none nearby."""
     if not value.any():
         return np.zeros_like(value)
-    most = precision.reach + precision.rounding * precision.magnitude * len(value) ** 0.5
+    most = precision.nearby + precision.rounding * precision.magnitude * len(value) ** 0.5
     if np.linalg.norm(value) > most * np.linalg.norm(matrix):  # too far in any case, so spare the decomposition
         return None
     left, singular, right = np.linalg.svd(matrix)
     components, noise = left.T @ value, precision.rounding * singular[0]
-    reachable = (singular > noise) & (np.abs(components) <= precision.reach * singular)
+    reachable = (singular > noise) & (np.abs(components) <= precision.nearby * singular)
     if not (reachable | (np.abs(components) <= noise * precision.magnitude)).all():
         return None
     return -right[reachable].T @ (components[reachable] / singular[reachable])
@@ -141,7 +145,7 @@ def assess(
     objection: str | None = None,
     period: int = 1,
 ) -> Stability:
-    """The verdicts on `field`. An `objection` says why its Jacobian, even if finite, proves nothing.
+    """The verdicts on `field`. An `objection` is a reason why its Jacobian, even if finite, proves nothing.
 
     A discrete field may be that of a cycle of `period` steps.
     """
@@ -154,7 +158,7 @@ def assess(
     if finite and objection is None:
         offset = find_root(matrix, value, precision)
     else:  # Newton's step means nothing, so only a clear move of the parameters counts.
-        offset = None if np.abs(value[: precision.count]).max() > precision.reach else np.zeros_like(value)
+        offset = None if np.abs(value[: precision.count]).max() > precision.nearby else np.zeros_like(value)
     modes = sort_modes(matrix, uncertainty(matrix, field.matrix, offset, precision), field.discrete) if finite else None
 
     if offset is None and period > 1:
@@ -162,8 +166,8 @@ def assess(
         reason = f"The state is not back after {period} steps (residual {residual:.3g}), so it is on no such cycle."
     elif offset is None:
         verdict = Verdict.not_an_equilibrium
-        reason = f"The state moves from here (residual {residual:.3g}), so there is nothing to stay near."
-        reason += " critical_learning_rate needs no equilibrium." if field.discrete else ""
+        reason = f"The state moves from here (residual {residual:.3g}), so this is no point to return to."
+        reason += " A critical rate does not need an equilibrium." if field.discrete else ""
     elif objection is not None or modes is None:
         verdict = Verdict.inconclusive
         reason = objection or NOT_FINITE
@@ -176,9 +180,9 @@ def assess(
     return Stability(verdict, linear, reason, residual, jacobian, eigenvalues, blocks, field.discrete)
 
 
-def _rough_norm(matrix: np.ndarray) -> float:
-    """The spectral norm, roughly. A tolerance is not worth a singular value decomposition."""
-    vector, norm = probe(len(matrix)), 0.0
+def _spectral_norm(matrix: np.ndarray) -> float:
+    """By a few power iterations. A tolerance is not worth a singular value decomposition."""
+    vector, norm = generic_vector(len(matrix)), 0.0
     for factor in (matrix, matrix.T) * 4:
         vector = factor @ (vector / (np.linalg.norm(vector) or 1.0))
         norm = np.linalg.norm(vector)
@@ -189,11 +193,11 @@ def uncertainty(
     matrix: np.ndarray, matrix_at: Callable[[np.ndarray], np.ndarray], offset: np.ndarray | None, precision: Precision
 ) -> float:
     """How far a Jacobian may be from that at the equilibrium itself, which Newton's step puts at `offset`."""
-    error = precision.rounding * _rough_norm(matrix)
+    error = precision.rounding * _spectral_norm(matrix)
     if offset is not None and offset.any():
         # Just beside the minimum of θ⁴ the curvature is positive, yet at it there is none. Newton's step
         # removes at least half of such curvature, whatever the power.
-        error += 4 * _rough_norm(np.nan_to_num(matrix_at(offset) - matrix, nan=np.abs(matrix).max()))
+        error += 4 * _spectral_norm(np.nan_to_num(matrix_at(offset) - matrix, nan=np.abs(matrix).max()))
     return error
 
 

@@ -3,7 +3,7 @@
 Along an eigenvector j of the mean Hessian, an error and the optimiser's buffers move as z ← (I + Dⱼ)z + bξ, where
 ξ is the noise in the gradient. Noise of covariance Ξ keeps up errors of covariance K ⊙ Ξ, where Kⱼₖ solves a small
 Lyapunov equation. Errors of covariance X make noise of covariance E[SᵢXSᵢ]/B, where Sᵢ is a row's Hessian less
-the mean. The run is stable while this loop shrinks X. For SGD that is the criterion of Wu, Ma and E (2018).
+the mean. The run is stable while this feedback loop shrinks X. For SGD that is the criterion of Wu, Ma and E (2018).
 """
 
 import types
@@ -23,12 +23,12 @@ from cgd_jax.stability.landscape import Landscape
 from cgd_jax.stability.modes import growth
 from cgd_jax.stability.step_map import StepMap
 
-# For one turn of the loop, which takes rows × parameters³ operations, and for the Hessians that it keeps.
+# For one pass round the loop, which takes rows × parameters³ operations, and for the Hessians that it keeps.
 _MOST_OPERATIONS, _MOST_ENTRIES = 10**9, 5 * 10**7
 
 
 class NotExactError(ValueError):
-    """The exact method does not serve."""
+    """The exact method does not apply."""
 
 
 def row_hessians(
@@ -46,20 +46,22 @@ def row_hessians(
     return hessians
 
 
-def critical_rate(bowl: StepMap, settings: tuple, hessians: np.ndarray, noiseless: float, batch_size: int) -> float:
-    """The rate at which the loop's gain is 1. `settings` are a rate and a curvature at which to try the `bowl`."""
-    if not spectra.treats_all_alike(bowl, *settings):
+def critical_rate(
+    quadratic: StepMap, settings: tuple, hessians: np.ndarray, noiseless: float, batch_size: int
+) -> float:
+    """The rate at which the loop's gain is 1. `settings` are a rate and a curvature at which to try the `quadratic`."""
+    if not spectra.treats_all_alike(quadratic, *settings):
         raise NotExactError("The exact method needs an optimiser that treats all parameters alike.")
     curvatures, axes = np.linalg.eigh(hessians.mean(axis=0))
-    curved = curvatures > bowl.precision.rounding * curvatures[-1]
+    curved = curvatures > quadratic.precision.rounding * curvatures[-1]
     curvatures, axes = curvatures[curved], axes[:, curved]
     noise = (axes.T @ hessians @ axes - np.diag(curvatures)) / np.sqrt(len(hessians) * batch_size)
-    tol = 100 * bowl.precision.eps
-    loop = _Loop(noise, tol)
+    tol = 100 * quadratic.precision.eps
+    loop = _FeedbackLoop(noise, tol)
 
     def margin(rate: float) -> float:
         """From 1 at a gain of zero, through 0, to −1 where even the mean grows."""
-        flat, sharp = (bowl.first_parameter(rate, value) for value in (0.0, curvatures[-1]))
+        flat, sharp = (quadratic.first_parameter(rate, value) for value in (0.0, curvatures[-1]))
         coupling = (sharp - flat) / curvatures[-1]
         steps = flat + curvatures[:, None, None] * coupling
         if (growth(np.linalg.eigvals(steps), discrete=True) >= 0).any():
@@ -75,7 +77,7 @@ def critical_rate(bowl: StepMap, settings: tuple, hessians: np.ndarray, noiseles
     return scipy.optimize.root_scalar(margin, bracket=(low, high), xtol=low, rtol=tol).root
 
 
-class _Loop:
+class _FeedbackLoop:
     """X ↦ K ⊙ Σ SᵢXSᵢ. It keeps covariances positive, so its rightmost eigenvalue is real, and the largest."""
 
     def __init__(self, noise: np.ndarray, tol: float) -> None:

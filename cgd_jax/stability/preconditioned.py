@@ -10,6 +10,7 @@ import optax
 from cgd_jax.curvature.products import working_params
 from cgd_jax.curvature.spectrum import sharpness
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.inconclusive import warn_inconclusive
 from cgd_jax.precision import full_precision
 from cgd_jax.run import LossFn, PyTree, real_params
 from cgd_jax.stability.gain import StepKind, alternating_gain, classify_step, generic_direction
@@ -50,8 +51,8 @@ def preconditioned_sharpness(
         **options: As for `sharpness`.
 
     Returns:
-        NaN if it cannot be trusted, or the step is no fixed diagonal times a momentum: Adam's first step, LAMB,
-        Lion, Muon, accumulation.
+        NaN where `sharpness` is, or if the step is no fixed diagonal times a momentum: Adam's first step, LAMB,
+        Lion, Muon, accumulation. Outside `jit` and `vmap`, it comes with an `InconclusiveWarning`.
 
     Example:
         >>> import optax, cgd_jax
@@ -68,12 +69,15 @@ def preconditioned_sharpness(
         )
     loss, wide = trace_loss(loss_fn, real_params(params)), working_params(params)
     update, state = trace_update(optimizer, opt_state, wide, lambda at: at.keywords(loss))
-    diagonal, unit = _stiffness(loss, update, wide, state)
+    diagonal, unit = _critical_curvatures(loss, update, wide, state)
+    if not isinstance(unit, jax.core.Tracer) and np.isnan(unit):
+        warn_inconclusive("The preconditioned sharpness is NaN: this step is no fixed diagonal times a momentum.")
+        return unit
     return threshold * unit * sharpness(loss_fn, params, preconditioner=diagonal, **options)
 
 
 @full_precision()
-def _stiffness(
+def _critical_curvatures(
     loss: TracedLoss, update: TracedUpdate, params: PyTree, state: list[jax.Array]
 ) -> tuple[PyTree, jax.Array]:
     """The curvature at which each entry would overshoot, and a factor that is 1, or NaN if there is none."""
@@ -110,6 +114,6 @@ def _diagonal(
     coupled = total(lambda u, x, g, w: jnp.abs(u - (g + w) * x), both, other, gains, decays)
     usable = coupled <= 1e-3 * total(lambda g, w: jnp.abs(g) + jnp.abs(w), gains, decays)
     usable &= kinds[0].has_edge & kinds[1].has_edge
-    # A frozen entry is infinitely stiff.
+    # A frozen entry overshoots at no curvature, so its value is infinite.
     diagonal = jax.tree.map(lambda g, w: jnp.where(usable, (2 - w) / jnp.abs(g), 1), gains, decays)
     return diagonal, jnp.where(usable, 1.0, jnp.nan)

@@ -1,8 +1,8 @@
 """The mean-square limit without a matrix: follow copies of a small error, each on batches of its own.
 
 The mean square is carried by rare copies that grow fast, which a plain average would lose. So after each step the
-copies are drawn again in proportion to their squares, and scaled to one length, as in a particle filter. The mean
-square of the lengths is then that step's growth. The rate is moved in ever smaller strides to where that is zero.
+copies are resampled in proportion to their squares, and scaled to one length, as in a particle filter. The mean
+square of the lengths is then that step's growth. The rate is moved in ever smaller increments to where that is zero.
 """
 
 import math
@@ -20,11 +20,11 @@ from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree
 from cgd_jax.stability.critical_rate import UnknownRateError
 from cgd_jax.stability.landscape import Landscape
-from cgd_jax.stability.step_map import Start, StepMap
+from cgd_jax.stability.step_map import StepMap, TracedRun
 from cgd_jax.trees import dot, random_like
 
-_STAGES, _PARTS = 100, 4
-_STRIDES = 0.5, 0.005  # the first and the last, in the rate's logarithm
+_STAGES, _PARTS = 100, 4  # the rate is fixed within a stage, whose parts show how far the growth scatters
+_INCREMENTS = 0.5, 0.005  # the first and the last, in the rate's logarithm
 
 
 class Search(NamedTuple):
@@ -35,15 +35,15 @@ class Search(NamedTuple):
 
 
 def critical_rate(
-    bowl: StepMap, landscape: Landscape, batch_loss: TracedLoss, data: PyTree, first: float, search: Search
+    quadratic: StepMap, landscape: Landscape, batch_loss: TracedLoss, data: PyTree, first: float, search: Search
 ) -> tuple[float, float]:
     """The rate at which the copies neither grow nor shrink, and its relative scatter over the last stages."""
     stage = _Stage(search.batch_size, search.copies, _PARTS * math.ceil(search.steps / _STAGES / _PARTS))
-    errors = bowl.apply(_Scatter(search.copies), (float(first), landscape.highest))
+    errors = quadratic.apply(_RandomErrors(search.copies), (float(first), landscape.highest))
     rate, usual, rates, growths = float(first), 0.0, [], []
-    for index, stride in enumerate(np.geomspace(*_STRIDES, _STAGES)):
+    for index, increment in enumerate(np.geomspace(*_INCREMENTS, _STAGES)):
         key = jax.random.fold_in(search.key, index)
-        errors, parts, curvature = bowl.apply(stage, (rate, landscape.highest), batch_loss, data, errors, key)
+        errors, parts, curvature = quadratic.apply(stage, (rate, landscape.highest), batch_loss, data, errors, key)
         parts = np.asarray(parts, float)
         if np.isnan(parts).any():
             raise UnknownRateError("The Hessian of some batch is not finite.")
@@ -54,7 +54,7 @@ def critical_rate(
         # Growth along a direction that curves down is progress, and no sign of too high a rate.
         growth = growth if curvature > 0 else -abs(growth)
         usual = min(0.7 * usual + 0.3 * abs(growth), 5 * abs(growth)) if index else abs(growth)
-        rate = float(rate * np.exp(-stride * np.clip(growth / (usual or 1), -2, 2)))
+        rate = float(rate * np.exp(-increment * np.clip(growth / (usual or 1), -2, 2)))
     late, left = np.log(rates[-_STAGES // 4 :]), np.array(growths[-_STAGES // 4 :])
     if left.mean() > 2 * left.std():
         raise UnknownRateError(
@@ -64,11 +64,11 @@ def critical_rate(
     return float(np.exp(late.mean())), float(late.std())
 
 
-class _Scatter(NamedTuple):
+class _RandomErrors(NamedTuple):
     copies: int
 
-    def __call__(self, start: Start) -> PyTree:
-        params, state = start.numbers()
+    def __call__(self, start: TracedRun) -> PyTree:
+        params, state = start.variables()
         return random_like(stacks.zeros(params, self.copies)), stacks.zeros(state, self.copies)
 
 
@@ -79,7 +79,7 @@ class _Stage(NamedTuple):
     copies: int
     steps: int
 
-    def __call__(self, start: Start, batch_loss: TracedLoss, data: PyTree, errors: PyTree, key: jax.Array) -> Any:
+    def __call__(self, start: TracedRun, batch_loss: TracedLoss, data: PyTree, errors: PyTree, key: jax.Array) -> Any:
         rows, respond = len(jax.tree.leaves(data)[0]), start.linear_update()
 
         def move(error: PyTree, picked: jax.Array) -> tuple[PyTree, jax.Array]:
@@ -92,8 +92,8 @@ class _Stage(NamedTuple):
         @jax.vmap
         def energies(error: PyTree) -> jax.Array:
             (offset, state), still = error, optax.tree.zeros_like(start.params)
-            coasting = respond(still, state, still)[0]
-            return jnp.stack([dot(offset, offset), dot(coasting, coasting)])
+            velocity = respond(still, state, still)[0]
+            return jnp.stack([dot(offset, offset), dot(velocity, velocity)])
 
         def step(errors: PyTree, draws: tuple[jax.Array, jax.Array]) -> tuple[PyTree, tuple[jax.Array, jax.Array]]:
             errors, curvatures = jax.vmap(move)(errors, draws[0])
@@ -103,7 +103,7 @@ class _Stage(NamedTuple):
             return errors, (jnp.log(squares.mean()), curvatures.mean())
 
         with full_precision():
-            # Momentum carries a large error through zero, so a copy's length counts its speed as much as its place.
+            # Momentum carries a large error through zero, so a copy's length counts velocity as much as position.
             means = energies(errors).mean(axis=0)
             weights = jnp.where(means > 0, 1 / means, 0) / jnp.sum(means > 0)
             first, second = jax.random.split(key)

@@ -5,15 +5,15 @@ jitted by itself, and outside `jit` Python drives the loops: a stage is then com
 """
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.precision import working_dtype
+from cgd_jax.curvature import packing
 from cgd_jax.run import PyTree
-from cgd_jax.trees import flatten, unflatten
 
 
 class NoDerivativeError(TypeError):
@@ -49,17 +49,9 @@ def leaf_sums(tree: PyTree) -> jax.Array:
 
 @jax.jit
 def pack(tree: PyTree) -> PyTree:
-    """One array, on which an operation is one kernel. On several devices, the tree itself."""
-    tree = optax.tree.cast(tree, working_dtype(tree))
+    """`packing.pack` at any size. These iterations take so many operations that a copy always pays."""
     # Without the barrier, XLA computes the leaves inside the concatenation, several times more slowly.
-    return flatten(jax.lax.optimization_barrier(tree)) if _is_flat(tree) else tree
+    return packing.pack(jax.lax.optimization_barrier(tree), flat_up_to=math.inf)
 
 
-@jax.jit
-def unpack(packed: PyTree, like: PyTree) -> PyTree:
-    """The inverse of `pack`."""
-    return unflatten(packed, like) if _is_flat(like) else optax.tree.cast_like(packed, like)
-
-
-def _is_flat(like: PyTree) -> bool:
-    return jax.device_count() == 1 and len(jax.tree.leaves(like)) > 1
+unpack = jax.jit(packing.unpack)

@@ -14,15 +14,15 @@ from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
 from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree, Run
 from cgd_jax.stability.gain import alternating_gain
-from cgd_jax.stability.linearization import Field, Precision, probe
-from cgd_jax.stability.targets import with_moving_targets
+from cgd_jax.stability.linearization import Field, Precision, generic_vector
 from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_float, trace_update, with_floats
 from cgd_jax.tracing import Traced, trace
 from cgd_jax.trees import flatten, unflatten
+from cgd_jax.true_derivative import with_true_second_derivative
 
 
-class Start(NamedTuple):
-    """A run as arrays and traces."""
+class TracedRun(NamedTuple):
+    """A run in a form that `jit` can take."""
 
     loss: TracedLoss
     update: TracedUpdate
@@ -30,29 +30,30 @@ class Start(NamedTuple):
     state: list[jax.Array]
 
     def point(self) -> Point:
-        value, grad = jax.value_and_grad(with_moving_targets(self.loss, self.params))(self.params)
+        value, grad = jax.value_and_grad(with_true_second_derivative(self.loss, straight_through=True))(self.params)
         return Point(grad, self.state, self.params, value, jnp.int32(0))
 
-    def numbers(self) -> tuple[PyTree, list[jax.Array]]:
+    def variables(self) -> tuple[PyTree, list[jax.Array]]:
+        """The parameters, and the floating-point part of the state."""
         return self.params, floats(self.state)
 
     def step_on(self, _: Any, carry: tuple[PyTree, list[jax.Array]]) -> tuple[PyTree, list[jax.Array]]:
-        """From the way travelled so far and the state, to the same one step later."""
+        """From the sum of the updates so far and the state, to the same one step later."""
         travelled, state = carry
         updates, state = self.update(self._replace(params=optax.tree.add(self.params, travelled), state=state).point())
         return optax.tree.add(travelled, updates), state
 
     def linear_update(self) -> Callable[..., Any]:
-        """A linear map from changes in (gradient, numbers of the state, parameters) to those in (update, numbers)."""
+        """A linear map from changes in (gradient, floating-point state, parameters) to those in (update, state)."""
         point = self.point()
 
-        def update(grad: PyTree, numbers: list[jax.Array], params: PyTree) -> tuple[PyTree, list[jax.Array]]:
+        def update(grad: PyTree, values: list[jax.Array], params: PyTree) -> tuple[PyTree, list[jax.Array]]:
             updates, state = self.update(
-                point._replace(grad=grad, state=with_floats(self.state, numbers), params=params)
+                point._replace(grad=grad, state=with_floats(self.state, values), params=params)
             )
             return updates, floats(state)
 
-        return jax.linearize(update, point.grad, self.numbers()[1], self.params)[1]
+        return jax.linearize(update, point.grad, self.variables()[1], self.params)[1]
 
 
 class StepMap:
@@ -62,27 +63,27 @@ class StepMap:
 
     Attributes:
         objection: Why the step is not one fixed map of its floating-point state, or None if it is.
-        apply: `apply(function, settings, *args)` is `function(start, *args)` for the `Start` at these settings.
+        apply: `apply(function, settings, *args)` is `function(start, *args)` for the `TracedRun` at these settings.
             It is compiled once for each hashable `function`.
     """
 
     def __init__(self, make_run: Callable[..., Run], settings: tuple, precision: Precision, period: int = 1) -> None:
         self.precision, self._linearize = precision, _Linearize(period)
         try:
-            program, constants = trace(lambda *settings: _start(make_run(*settings)), *settings)
+            program, constants = trace(lambda *settings: _trace_run(make_run(*settings)), *settings)
             start = program.out_shapes
             self.apply = lambda function, settings, *args: _compiled(function, program, constants, settings, *args)
         except jax.errors.JAXTypeError:  # make_run needs a Python number, for `if` or `math.sqrt`
-            start_at = functools.cache(lambda *settings: _start(make_run(*settings)))
-            start = start_at(*settings)
-            self.apply = lambda function, settings, *args: function(start_at(*settings), *args)
-        shapes = jax.tree.leaves(start.numbers())
+            traced_at = functools.cache(lambda *settings: _trace_run(make_run(*settings)))
+            start = traced_at(*settings)
+            self.apply = lambda function, settings, *args: function(traced_at(*settings), *args)
+        shapes = jax.tree.leaves(start.variables())
         self._dtype = np.result_type(*(leaf.dtype for leaf in shapes))
         sizes = [leaf.size for leaf in shapes if leaf.size]
         leaves = [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
 
         # Away from the point, a leaf that only rests there (momentum) differs from one that never moves.
-        direction = probe(sum(sizes))
+        direction = generic_vector(sum(sizes))
         along_params = np.where(np.arange(sum(sizes)) < precision.count, direction, 0.0)
         away = 1e-3 * precision.magnitude * along_params
         change, slope, advancing = self._call(away, direction, settings)
@@ -93,7 +94,7 @@ class StepMap:
         for leaf in self._state:
             self._free[leaf] = change[leaf].any() or slope[leaf].any() or response[leaf].any()
         self.size = int(self._free.sum())
-        self.objection = _find_objection(start.update, bool(advancing.any()))
+        self.objection = _why_not_autonomous(start.update, bool(advancing.any()))
 
     def field(self, *settings: Any) -> Field:
         """The step's change to its state, at these settings. Constant state is left out."""
@@ -137,10 +138,10 @@ class StepMap:
         return np.asarray(change, float), np.asarray(slope, float), np.asarray(advancing, bool)
 
 
-def _start(run: Run) -> Start:
+def _trace_run(run: Run) -> TracedRun:
     loss = trace_loss(run.value_fn(), run.params)
     update, state = trace_update(run.optimizer, run.opt_state, run.params, lambda at: at.keywords(loss))
-    start = Start(loss, update, run.params, state)
+    start = TracedRun(loss, update, run.params, state)
     if not any(leaf.dtype == np.bool for leaf in state):
         return start
     # Flags are taken as they are after a step. Optimistic descent treats only its first step specially.
@@ -158,10 +159,10 @@ class _Linearize(NamedTuple):
 
     period: int
 
-    def __call__(self, start: Start, offset: jax.Array, tangent: jax.Array) -> tuple[Any, Any, list[jax.Array]]:
+    def __call__(self, start: TracedRun, offset: jax.Array, tangent: jax.Array) -> tuple[Any, Any, list[jax.Array]]:
         def change(flat: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-            params, numbers = unflatten(flat, start.numbers())
-            moved = start._replace(params=params, state=with_floats(start.state, numbers))
+            params, values = unflatten(flat, start.variables())
+            moved = start._replace(params=params, state=with_floats(start.state, values))
             # The updates themselves, since subtracting the old parameters from the new would round a small one away.
             travelled, state = moved.update(moved.point())
             if self.period > 1:
@@ -171,7 +172,7 @@ class _Linearize(NamedTuple):
             return flatten((travelled, [new - old for new, old in pairs if is_float(old)])), advancing
 
         with full_precision():
-            return jax.jvp(change, (flatten(start.numbers()) + offset,), (jnp.asarray(tangent),), has_aux=True)
+            return jax.jvp(change, (flatten(start.variables()) + offset,), (jnp.asarray(tangent),), has_aux=True)
 
 
 class _Block(NamedTuple):
@@ -179,20 +180,20 @@ class _Block(NamedTuple):
 
     entries: tuple[int, ...]
 
-    def __call__(self, start: Start) -> jax.Array:
-        zero = jnp.zeros_like(flatten(start.numbers()))
+    def __call__(self, start: TracedRun) -> jax.Array:
+        zero = jnp.zeros_like(flatten(start.variables()))
         columns = [_Linearize(1)(start, zero, jax.nn.one_hot(i, len(zero), dtype=zero.dtype))[1] for i in self.entries]
         return jnp.array([[column[i] for column in columns] for i in self.entries])
 
 
-def _alternating_response(start: Start, error: jax.Array) -> jax.Array:
+def _alternating_response(start: TracedRun, error: jax.Array) -> jax.Array:
     offset = unflatten(error, start.params)
     with full_precision():
         change = hessian_product(start.loss, start.params)(offset)
         return -flatten(alternating_gain(start.update, start.point())(change, offset))
 
 
-def _find_objection(update: TracedUpdate, advancing: bool) -> str | None:
+def _why_not_autonomous(update: TracedUpdate, advancing: bool) -> str | None:
     if update.needs.half_precision:
         return "The optimiser rounds its state to half precision, which swamps a Jacobian. Ask with float32 state."
     if advancing:

@@ -11,6 +11,7 @@ from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
 from cgd_jax.run import LossFn, PyTree, real_params
 from cgd_jax.stability import mean_square, replicas, spectra
 from cgd_jax.stability.critical_rate import (
+    FIRST_RATE,
     CriticalRate,
     UnknownRateError,
     check_maker,
@@ -84,21 +85,21 @@ def stochastic_critical_rate(
         noiseless = noiseless_rate(make_optimizer, landscape)
         if not 0 < noiseless < np.inf:
             return noiseless
-        settings = 0.71 / landscape.highest, landscape.highest
-        bowl = spectra.bowl_step(make_optimizer, landscape, *settings)
-        if is_adaptive(bowl, *settings):
+        settings = FIRST_RATE / landscape.highest, landscape.highest
+        quadratic = spectra.quadratic_step(make_optimizer, landscape, *settings)
+        if is_adaptive(quadratic, *settings):
             raise UnknownRateError("An adaptive optimiser is not linear in the gradient. Use diagnose on its run.")
         if method != "matrix_free":
             try:
                 hessians = mean_square.row_hessians(loss_on, landscape, data, batch_size)
                 return _explained(
-                    mean_square.critical_rate(bowl, settings, hessians, noiseless, batch_size), batch_size
+                    mean_square.critical_rate(quadratic, settings, hessians, noiseless, batch_size), batch_size
                 )
             except mean_square.NotExactError:
                 if method == "exact":
                     raise
         search = replicas.Search(batch_size, copies, steps, jax.random.key(0) if key is None else key)
-        rate, scatter = replicas.critical_rate(bowl, landscape, loss_on(batch_size), data, noiseless, search)
+        rate, scatter = replicas.critical_rate(quadratic, landscape, loss_on(batch_size), data, noiseless, search)
         return _explained(rate, batch_size, f", as estimated with a scatter of {scatter:.1%}")
 
     return rate_or_warning(find)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.flatten_util import ravel_pytree
+import numpy as np
+import optax
 
 from cgd_jax.checks import check_finite
 from cgd_jax.control.controller import Trailing
@@ -14,7 +15,8 @@ from cgd_jax.gains import Gain, apply_gain, is_function, offset_from
 from cgd_jax.precision import full_precision
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.linearization import check_concrete
-from cgd_jax.stability.targets import with_moving_targets
+from cgd_jax.trees import flatten, unflatten
+from cgd_jax.true_derivative import with_true_second_derivative
 
 
 class System(NamedTuple):
@@ -37,7 +39,7 @@ def make_system(loss_fn: LossFn, params: PyTree, k1: Gain, k2: Gain, setpoint: P
         if is_function(gain, params):
             raise TypeError(f"{name} must be constant: the theory of the flow does not cover a schedule.")
         check_finite(name, gain)
-        if order == 1 and any(jnp.any(jnp.asarray(leaf)) for leaf in jax.tree.leaves(gain)):
+        if order == 1 and any(np.any(leaf) for leaf in jax.tree.leaves(gain)):
             raise ValueError(f"Gradient flow has no controller, but {name} is not zero. Use order=2.")
     if isinstance(setpoint, Trailing):
         raise TypeError("The paper's flow has a fixed setpoint. For Trailing, use step_stability on cgd.")
@@ -49,18 +51,18 @@ def make_system(loss_fn: LossFn, params: PyTree, k1: Gain, k2: Gain, setpoint: P
 @jax.jit
 def vector_field(system: System, state: jax.Array) -> jax.Array:
     """θ' = −∇L for the state θ (Eq. 1), and (θ', −(H + K₂)θ' − K₁e) for the state (θ, θ') (Eq. 3 and 4)."""
-    flat, unravel = ravel_pytree(system.params)
-    params = unravel(state[: flat.size])
+    size = optax.tree.size(system.params)
+    params = unflatten(state[:size], system.params)
     with full_precision():
-        gradient = jax.grad(with_moving_targets(system.loss, params))
-        if state.size == flat.size:
-            return -ravel_pytree(gradient(params))[0]
-        velocity = unravel(state[flat.size :])
+        gradient = jax.grad(with_true_second_derivative(system.loss, straight_through=True))
+        if state.size == size:
+            return -flatten(gradient(params))
+        velocity = unflatten(state[size:], system.params)
         curvature = jax.jvp(gradient, (params,), (velocity,))[1]
     damping = apply_gain("k2", system.k2, velocity)
     stiffness = apply_gain("k1", system.k1, offset_from(system.setpoint, params))
-    force = sum(ravel_pytree(term)[0] for term in (curvature, damping, stiffness))
-    return jnp.concatenate([state[flat.size :], -force])
+    force = sum(map(flatten, (curvature, damping, stiffness)))
+    return jnp.concatenate([state[size:], -force])
 
 
 @jax.jit
@@ -72,4 +74,4 @@ def linearized_field(system: System, state: jax.Array, tangent: jax.Array) -> tu
 @jax.jit
 def loss_at(system: System, position: jax.Array) -> jax.Array:
     """The loss at flattened parameters."""
-    return system.loss(ravel_pytree(system.params)[1](position))
+    return system.loss(unflatten(position, system.params))

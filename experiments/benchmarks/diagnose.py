@@ -9,12 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 import optax
+import scipy.sparse.linalg
 from absl import app, flags
 from timing import first_and_warm, print_table, seconds, side_by_side
 from training_tasks import DEVELOPMENT, adamw
 
 import cgd_jax
 from cgd_jax.run import take_step
+from cgd_jax.trees import flatten, unflatten
 
 RUNS = flags.DEFINE_multi_enum(
     "run",
@@ -22,7 +24,7 @@ RUNS = flags.DEFINE_multi_enum(
     [*DEVELOPMENT, "MiniLM"],
     "A run to time. MiniLM has 22 million parameters, and is downloaded.",
 )
-PARTS = flags.DEFINE_list("parts", ["diagnose", "monitor"], "Any of diagnose, monitor and accuracy.")
+PARTS = flags.DEFINE_list("parts", ["diagnose", "hand", "monitor"], "Any of diagnose, hand, monitor and accuracy.")
 EVERY = 50  # track_edge's default
 
 
@@ -62,23 +64,47 @@ def make_run(name: str, wrap: Callable[..., optax.GradientTransformation] = lamb
     return cgd_jax.Run(model.loss, model.params, wrap(adamw(2e-5)), batch_fn=batch_fn)
 
 
-def time_diagnose(name: str) -> dict[str, Any]:
-    steps, repeats = (10, 1) if name == "MiniLM" else (200, 3)
-    train = trainer(make_run(name))
-    train(steps)
+@functools.cache
+def trained(name: str) -> tuple[cgd_jax.Run, float, float]:
+    """The run some way in, the time of its first step with compilation, and that of a later one."""
+    steps, train = 5 if name == "MiniLM" else 200, trainer(make_run(name))
+    first = seconds(functools.partial(train, 1))
     step = seconds(functools.partial(train, steps)) / steps
-    run, found = train(0), []
-    first, warm = first_and_warm(lambda: found.append(cgd_jax.diagnose(run)), repeats)
+    return train(0), first, step
+
+
+def time_diagnose(name: str) -> dict[str, Any]:
+    (run, compiling, step), found = trained(name), []
+    jax.clear_caches()
+    first, warm = first_and_warm(lambda: found.append(cgd_jax.diagnose(run)), 1 if name == "MiniLM" else 3)
     print(f"{name}, with a peak of {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB\n{found[0]}")
-    row = {"Parameters": f"{optax.tree.size(run.params):,}", "Step (ms)": 1e3 * step}
+    row = {"Parameters": f"{optax.tree.size(run.params):,}", "First step (s)": compiling, "Step (ms)": 1e3 * step}
     return row | {"First call (s)": first, "Warm call (s)": warm, "Warm call (steps)": round(warm / step)}
+
+
+def time_by_hand(name: str) -> dict[str, Any]:
+    """Adam's preconditioned sharpness by SciPy's Lanczos, to 1%. It gives no verdict, and ignores clipping."""
+    run = trained(name)[0]
+
+    @jax.jit
+    def product(params: Any, scales: jax.Array, vector: jax.Array) -> jax.Array:
+        return scales * flatten(jax.jvp(jax.grad(run.value_fn()), (params,), (unflatten(scales * vector, params),))[1])
+
+    def top_eigenvalue() -> float:
+        scales = (flatten(optax.tree.get(run.opt_state, "nu")) ** 0.5 + 1e-8) ** -0.5
+        matvec = functools.partial(product, run.params, scales)
+        operator = scipy.sparse.linalg.LinearOperator((len(scales),) * 2, lambda v: np.array(matvec(v)), dtype="f4")
+        return scipy.sparse.linalg.eigsh(operator, k=1, which="LA", tol=1e-2, ncv=8)[0][0]
+
+    return dict(zip(("By hand, first (s)", "By hand, warm (s)"), first_and_warm(top_eigenvalue, 1), strict=True))
 
 
 def time_monitor(name: str) -> dict[str, Any]:
     plain, watched = trainer(make_run(name)), trainer(make_run(name, cgd_jax.track_edge))
+    first = seconds(functools.partial(watched, 1))
     jobs = {"plain": functools.partial(plain, 2 * EVERY), "watched": functools.partial(watched, 2 * EVERY)}
     times = side_by_side(jobs, repeats=5)
-    return {"`track_edge` adds": f"{times['watched'] / times['plain'] - 1:.0%}"}
+    return {"`track_edge`: first step (s)": first, "It adds": f"{times['watched'] / times['plain'] - 1:.0%}"}
 
 
 def monitor_accuracy(name: str) -> dict[str, Any]:
@@ -92,7 +118,7 @@ def monitor_accuracy(name: str) -> dict[str, Any]:
 
 
 def main(_: list[str]) -> None:
-    parts = {"diagnose": time_diagnose, "monitor": time_monitor, "accuracy": monitor_accuracy}
+    parts = {"diagnose": time_diagnose, "hand": time_by_hand, "monitor": time_monitor, "accuracy": monitor_accuracy}
     rows = [{"Run": name} for name in RUNS.value]
     for row in rows:
         for part in PARTS.value:

@@ -9,7 +9,7 @@ import jax
 from absl import app, flags
 from timing import print_table
 from training_tasks import DEVELOPMENT, Setting
-from unseen_tasks import UNSEEN
+from unseen_tasks import SECOND_ROUND, UNSEEN
 
 import cgd_jax
 from cgd_jax.run import take_step
@@ -55,12 +55,13 @@ def judged(setting: Setting) -> list[tuple[cgd_jax.Diagnosis, float]]:
 
 
 def cell(diagnosis: cgd_jax.Diagnosis, ratio: float) -> str:
-    return f"**{ratio:.2f}**" if diagnosis.alarm else f"{ratio:.2f}{MARKS[diagnosis.verdict]}"
+    end = f"{ratio:.2f}" if ratio < 1e3 else "diverges"
+    return f"**{end}**" if diagnosis.alarm else f"{end}{MARKS[diagnosis.verdict]}"
 
 
 def main(_: list[str]) -> None:
     results = {}
-    for name, setting in (DEVELOPMENT if RUNS.value == "development" else UNSEEN).items():
+    for name, setting in (DEVELOPMENT if RUNS.value == "development" else SECOND_ROUND | UNSEEN).items():
         results[name] = judged(setting)
         for multiple, (found, ratio) in zip(MULTIPLES, results[name], strict=True):
             travel = found.relative_travel / found.typical_travel
@@ -86,6 +87,7 @@ def main(_: list[str]) -> None:
     print_table(
         [
             {"Runs": name, "Count": len(runs), "Alarms": sum(found.alarm for found, _ in runs)}
+            | {"`stable`": sum(found.verdict == "stable" for found, _ in runs)}
             for name, runs in groups.items()
         ]
     )

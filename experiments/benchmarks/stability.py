@@ -45,10 +45,10 @@ def plain_search(loss: LossFn, x: jax.Array) -> Any:
     return scipy.optimize.brentq(lambda rate: eigenvalues(rate).real.min() + 1, 1e-3, 1e2, rtol=1e-5)
 
 
-def plain_formula(loss: LossFn, x: jax.Array) -> float:
-    product = jax.jit(lambda x, v: jax.jvp(jax.grad(loss), (x,), (v,))[1])
+def plain_top(loss: LossFn, x: jax.Array, scales: Any = 1.0, which: str = "LA", tol: float = 1e-4) -> float:
+    product = jax.jit(lambda x, v: scales * jax.jvp(jax.grad(loss), (x,), (scales * v,))[1])
     operator = scipy.sparse.linalg.LinearOperator((x.size, x.size), lambda v: np.array(product(x, v)), dtype=x.dtype)
-    return 2 * 1.9 / scipy.sparse.linalg.eigsh(operator, k=1, which="LA", tol=1e-4)[0][0]
+    return scipy.sparse.linalg.eigsh(operator, k=1, which=which, tol=tol)[0][0]
 
 
 def plain_ends(loss: LossFn, x: jax.Array) -> np.ndarray:
@@ -65,19 +65,66 @@ def plain_integration(loss: LossFn, x: jax.Array) -> np.ndarray:
     return scipy.integrate.solve_ivp(lambda _, y: -np.asarray(grad(y)), (0, 10), x, rtol=1e-6, atol=1e-9).y[:, -1]
 
 
+def trained_adam(loss: LossFn, x: jax.Array) -> tuple[optax.GradientTransformation, Any]:
+    adam = optax.adam(1e-3)
+    return adam, adam.update(jax.grad(loss)(x), adam.init(x))[1]
+
+
+def plain_noisy_rate(loss: LossFn, x: jax.Array, data: Any) -> float:
+    """Bisect on whether 32 copies of an error have grown after 500 steps of heavy ball on batches of 8."""
+
+    @jax.jit
+    def grows(rate: float) -> jax.Array:
+        def step(carry: Any, rows: jax.Array) -> Any:
+            (error, momentum), batch = carry, jax.tree.map(lambda column: column[rows], data)
+            momentum = 0.9 * momentum + jax.jvp(lambda x: jax.grad(loss)(x, batch), (x,), (error,))[1]
+            return (error - rate * momentum, momentum), None
+
+        errors = jax.random.normal(jax.random.key(0), (32, x.size))
+        rows = jax.random.randint(jax.random.key(1), (32, 500, 8), 0, len(data[0]))
+        ends = jax.vmap(lambda error, rows: jax.lax.scan(step, (error, 0 * error), rows)[0][0])(errors, rows)
+        return ~(jnp.sum(ends**2) <= jnp.sum(errors**2))
+
+    return np.exp(scipy.optimize.bisect(lambda log: grows(np.exp(log)) - 0.5, -10, 3, xtol=0.02))
+
+
+def least_squares(unknowns: int) -> tuple[LossFn, jax.Array, Any]:
+    rows = jax.random.normal(jax.random.key(0), (200, unknowns))
+    return lambda x, batch: jnp.mean((batch[0] @ x) ** 2), jnp.zeros(unknowns), (rows,)
+
+
 def main(_: list[str]) -> None:
     toy = cgd_jax.problems.TOY_PROBLEMS["ellipse"].loss, jnp.array([2.0, 1.5])
     small, large = network([64, 4, 10]), network([64, WIDTH.value, WIDTH.value, 10])
     critical_rate = functools.partial(cgd_jax.critical_learning_rate, heavy_ball)
     jobs = {
         "`critical_learning_rate`, beside a search": (critical_rate, plain_search, [toy, small]),
-        "`critical_learning_rate`, beside `eigsh` and the formula": (critical_rate, plain_formula, [large]),
+        "`critical_learning_rate`, beside `eigsh` and the formula": (
+            critical_rate,
+            lambda loss, x: 2 * 1.9 / plain_top(loss, x),
+            [large],
+        ),
+        "`stochastic_critical_rate`, beside bisection on runs": (
+            functools.partial(cgd_jax.stochastic_critical_rate, heavy_ball, batch_size=8),
+            plain_noisy_rate,
+            [least_squares(10), least_squares(1000)],
+        ),
+        "`preconditioned_sharpness`, beside `eigsh`": (
+            functools.partial(cgd_jax.preconditioned_sharpness, threshold=1.0),
+            lambda loss, x, _, state: plain_top(loss, x, (state[0].nu ** 0.5 + 1e-8) ** -0.5, tol=1e-3),
+            [(*problem, *trained_adam(*problem)) for problem in (small, large)],
+        ),
         "`step_stability`": (
             functools.partial(cgd_jax.step_stability, heavy_ball(0.1)),
             lambda loss, x: plain_step_eigenvalues(loss, x)(0.1),
             [toy, small],
         ),
         "`design_gains`": (functools.partial(cgd_jax.design_gains, learning_rate=0.1), plain_ends, [toy, small]),
+        "`design_gains`, beside `eigsh` at both ends": (
+            functools.partial(cgd_jax.design_gains, learning_rate=0.1),
+            lambda loss, x: [plain_top(loss, x, which=end) for end in ("LA", "SA")],
+            [large],
+        ),
         "`flow_stability`": (
             functools.partial(cgd_jax.flow_stability, k1=1.0, k2=1.0),
             plain_flow_eigenvalues,
@@ -86,15 +133,21 @@ def main(_: list[str]) -> None:
         "`integrate_flow`": (
             functools.partial(cgd_jax.integrate_flow, times=[0, 10], order=1),
             plain_integration,
-            [toy, small],
+            [toy, small, large],
         ),
     }
     rows = []
+    cgd_jax.integrate_flow(*toy, times=[0, 1])  # No row pays for an import.
     for name, (ours, plain, problems) in jobs.items():
-        for loss, x in problems:
-            times = [time for job in (ours, plain) for time in first_and_warm(functools.partial(job, loss, x), 1)]
+        for problem in problems:
+            times = []
+            for job in ours, plain:
+                jax.clear_caches()
+                times += first_and_warm(functools.partial(job, *problem), 1)
             columns = ("First (s)", "Again (s)", "By hand, first (s)", "By hand, again (s)")
-            rows.append({"Function": name, "Parameters": f"{x.size:,}", **dict(zip(columns, times, strict=True))})
+            rows.append(
+                {"Function": name, "Parameters": f"{problem[1].size:,}", **dict(zip(columns, times, strict=True))}
+            )
     print_table(rows)
 
 
