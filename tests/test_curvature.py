@@ -47,6 +47,7 @@ def test_sharpness_is_the_largest_algebraic_eigenvalue_at_any_scale(head, rest, 
 
 
 @every_path
+@pytest.mark.full
 def test_the_diagonal_networks_start_has_a_plus_minus_pair_and_the_plus_wins(path):
     loss = lambda w: (jnp.array([1.0, 0.5]) @ (w[0] ** 2 - w[1] ** 2) - 1) ** 2 / 4
     assert top(path, loss, jnp.full((2, 2), 0.01)) == pytest.approx(1.0002, abs=2e-6)
@@ -54,6 +55,7 @@ def test_the_diagonal_networks_start_has_a_plus_minus_pair_and_the_plus_wins(pat
 
 @every_path
 @pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.full
 def test_tiny_problems_are_exact(n, path):
     assert top(path, *quadratic([-2.0, 3.0][:n], n=n)) == pytest.approx([-2, 3][n - 1], 1e-6)
 
@@ -221,6 +223,7 @@ def test_half_precision_and_none_leaves():
 
 
 @pytest.mark.parametrize("criterion", [problems.squared_error, problems.cross_entropy])
+@pytest.mark.full
 def test_float32_products_match_a_float64_reference_on_the_accelerator_and_the_cpu(criterion):
     """Within 5e-6 of one reference, any two devices are within 1e-5. TF32 would be off by about 5e-4."""
     loss, params = network([64, 128, 128, 16], 256, criterion=criterion)
@@ -312,6 +315,7 @@ def test_a_short_last_batch_is_weighted_by_its_rows(method):
         assert cgd_jax.sharpness(loss, 1.0, method=method) == pytest.approx(6, rel=1e-6)
 
 
+@pytest.mark.full
 def test_the_memory_of_a_product_does_not_grow_with_the_data():
     params = problems.init_mlp(jax.random.key(0), [4, 256, 1])
 

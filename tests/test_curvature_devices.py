@@ -80,6 +80,7 @@ def shard_map_is_right_or_refused():
         over(jax.P(), lambda w, x: cgd_jax.sharpness(lambda w: jnp.sum((x * w) ** 2), w)[None])(np.ones(2), 1.0)
 
 
+@pytest.mark.full
 def test_on_two_devices():
     environment = os.environ | {"JAX_NUM_CPU_DEVICES": "2", "JAX_PLATFORMS": "cpu"}
     done = subprocess.run([sys.executable, __file__], env=environment, capture_output=True, text=True)

@@ -73,6 +73,7 @@ def test_a_custom_vjp_with_a_loop_that_only_forward_mode_can_differentiate():
 
 
 @both_paths
+@pytest.mark.full
 def test_a_loss_through_odeint(method):
     def loss(rates):
         end = odeint(lambda y, t, rates: -rates * y, jnp.ones(2), jnp.array([0.0, 1.0]), rates, rtol=1e-6, atol=1e-6)[
@@ -83,6 +84,7 @@ def test_a_loss_through_odeint(method):
     assert cgd_jax.sharpness(loss, jnp.array([1.0, 2.0]), method=method) == pytest.approx(2 * np.exp(-2), rel=1e-4)
 
 
+@pytest.mark.full
 def test_strict_rank_and_dtype_modes():
     params = {"a": jnp.ones((N, 1)), "b": jnp.full(2, 2, jnp.bfloat16)}
     loss = lambda p: jnp.sum(p["a"] ** 2) + jnp.sum(p["b"] ** 4).astype(jnp.float32)

@@ -31,6 +31,7 @@ def descent(loss, start, rate, steps):
         return points, *np.linalg.eigh(np.asarray(hessians, float))
 
 
+@pytest.mark.full
 def test_crossings_at_the_edge_of_stability_are_followed():
     rng = np.random.default_rng(0)
     x, labels = jnp.asarray(rng.normal(size=(40, 8))), jnp.asarray(rng.integers(4, size=40))
@@ -43,6 +44,7 @@ def test_crossings_at_the_edge_of_stability_are_followed():
 
 
 @modes
+@pytest.mark.full
 def test_a_factorisations_top_eigenvalue_is_seen_as_it_rises_from_the_bottom(k):
     rng = np.random.default_rng(0)
     left, right = (np.linalg.qr(rng.normal(size=(10, 3)))[0] for _ in range(2))

@@ -11,6 +11,7 @@ from flax import serialization
 from stabilize_runs import BASES, LARGE_RATES, X, Y, distance, least_squares, train
 
 from cgd_jax import History, Run, stabilize, stabilize_report, sweep, take_over
+from cgd_jax.control import stabilizer
 from cgd_jax.control.report import Reason
 
 
@@ -24,6 +25,7 @@ def test_an_overshoot_becomes_the_newton_step_and_is_reported(dtype):
 
 
 @pytest.mark.parametrize("base", ["nesterov", "adam"])
+@pytest.mark.full
 def test_a_spiked_quadratic_is_solved_at_any_large_rate(base):
     rotation = np.linalg.qr(np.random.default_rng(1).normal(size=(100, 100)))[0]
     root = np.sqrt(np.r_[1000, 500, 200, 100, np.linspace(0.1, 1, 96)])[:, None] * rotation
@@ -84,6 +86,7 @@ def test_a_loss_that_has_forward_mode_only_is_solved():
     np.testing.assert_allclose(jax.lax.fori_loop(0, 30, step, (jnp.zeros(2), tx.init(jnp.zeros(2))))[0], 3, atol=1e-3)
 
 
+@pytest.mark.full
 def test_rounded_weights_on_one_batch_end_no_worse_than_with_the_base():
     loss = lambda w: least_squares(w + jax.lax.stop_gradient(jnp.round(16 * w) / 16 - w))
     final = lambda wrap: train(lambda rate: Run(loss, jnp.ones(12), wrap(optax.sgd(rate))), [0.002, 0.02, 0.2], 1000)[0]
@@ -95,6 +98,7 @@ def test_a_cycle_at_the_exact_edge_is_broken():
     assert abs(ends[0] - 0.3) < 0.01  # plain SGD hops between 0 and 1 for ever
 
 
+@pytest.mark.full
 def test_a_lasso_ends_about_as_near_as_plain_sgd_and_does_not_jam():
     solution, step = np.zeros(12), 0.3
     for _ in range(2000):  # proximal gradient descent
@@ -157,10 +161,21 @@ def test_a_bad_batch_is_skipped_without_a_trace(memory):
 
 
 @pytest.mark.parametrize("base", [optax.lbfgs(), optax.noisy_sgd(0.1, key=0)], ids=["line search", "random key"])
+@pytest.mark.full
 def test_a_base_with_unusual_state_is_passed_through(base):
     loss = lambda x: jnp.sum(jnp.array([1.0, 0.5]) * (x - 100) ** 2)
     final = lambda tx: train(lambda start: Run(loss, start, tx), [[103.0, 104.0]], 2)[0]
     np.testing.assert_allclose(final(stabilize(base, memory=0)), final(base), rtol=1e-5)
+
+
+def test_a_loop_without_jit_compiles_the_line_search_once():
+    tx, x, compiled = stabilize(optax.sgd(2.0)), jnp.array(5.0), stabilizer._evaluate._cache_size()
+    opt_state = tx.init(x)
+    for target in jnp.array([3.0, 3.0, 3.5, 3.0]):
+        loss = lambda x, target=target: 2 * (x - target) ** 2
+        update, opt_state = tx.update(jax.grad(loss)(x), opt_state, x, value_fn=loss)
+        x += update
+    assert 3 <= x < 3.5 and stabilizer._evaluate._cache_size() == compiled + 1
 
 
 def test_a_run_that_cannot_move_says_so():
@@ -169,6 +184,7 @@ def test_a_run_that_cannot_move_says_so():
     assert (end, stabilize_report(state).stuck_for, stabilize_report(state).effective_rate) == (0, 5, 0)
 
 
+@pytest.mark.full
 def test_a_sweep_converges_at_every_rate():
     make_run = lambda rate: Run(
         lambda x: jnp.sum(jnp.array([4.0, 1.0]) * (x - 3) ** 2), jnp.zeros(2), stabilize(optax.sgd(rate))

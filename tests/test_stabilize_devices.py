@@ -82,6 +82,7 @@ def test_it_lowers_with_no_float64_or_host_call_and_branches_only_with_memory(pl
     assert not [word for word in ("xf64>", "<f64>", "dot_general", "custom_call") if word in text]
 
 
+@pytest.mark.full
 def test_shards_are_never_gathered_and_replicas_never_drift():
     devices = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
     done = subprocess.run(

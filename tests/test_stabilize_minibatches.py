@@ -28,6 +28,7 @@ def test_under_noise_a_decaying_rate_ends_as_near_as_the_base_does():
     assert errors(lambda tx: stabilize(tx, memory=0), [0.02, 1000.0]).max() < 1.3 * errors(lambda tx: tx, [0.02])[0]
 
 
+@pytest.mark.full
 def test_a_quiet_run_is_untouched_until_it_has_arrived_and_a_huge_rate_gets_as_low_a_noise_floor():
     make_run = lambda rate: Run(least_squares, jnp.zeros(12), stabilize(optax.adam(rate)), batch_fn=eight_rows)
     ends, state = train(make_run, [0.01, 1000.0], 3000)
@@ -37,6 +38,7 @@ def test_a_quiet_run_is_untouched_until_it_has_arrived_and_a_huge_rate_gets_as_l
     assert max(quiet, huge) < 0.2
 
 
+@pytest.mark.full
 def test_a_network_ends_as_well_as_tuned_adam_at_every_larger_rate_and_is_left_alone_at_a_smaller():
     teacher = problems.init_mlp(jax.random.key(0), [16, 16, 4])
     student = problems.init_mlp(jax.random.key(1), [16, 48, 4])
@@ -106,6 +108,7 @@ def test_a_constant_in_the_loss_does_not_loosen_the_limit(start, largest):
     assert excess.max() < 1.5  # plain Adam at this rate gives 150
 
 
+@pytest.mark.full
 def test_a_small_model_is_tried_only_now_and_then_and_never_reset():
     def make_run(memory):
         return lambda rate: Run(
@@ -136,6 +139,7 @@ def test_without_trials_the_curvature_is_that_along_the_way(dtype):
     np.testing.assert_allclose([report.curvature, report.effective_rate, report.trials], [[4], [0.01], [0]], rtol=1e-4)
 
 
+@pytest.mark.full
 def test_the_nnx_recipe_trains_a_model_with_dropout_and_batch_norm():
     nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     rngs = nnx.Rngs(0)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax.control.batch import Point, scaled
+from cgd_jax.curvature.fusion import computed_once
 from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 from cgd_jax.step_readings import WINDOW, extend_path, typical_travel
@@ -115,7 +116,7 @@ def _sums(point: Point, step: PyTree, path: PyTree, start: PyTree, near_zero: ja
         return jnp.stack(terms).sum(axis=range(1, g.ndim + 1))
 
     parts = jax.tree.leaves(jax.tree.map(of_leaf, point.grad, point.params, step, path, start))
-    # XLA turns a sum of a stack into a chain of additions, and copies that into the kernel of every leaf.
+    # One reduction. XLA would copy a chain of additions, or a sum over a `jnp.stack`, into every kernel after it.
     return Sums(*jnp.concatenate(parts).reshape(len(parts), -1).sum(axis=0))
 
 
@@ -143,7 +144,7 @@ def _cut_spike(step: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax.Array,
     usual = jnp.maximum(last.longest_step, typical_travel(t) / (SPIKE * last.scale))
     spike = (t > WINDOW) & (step > SPIKE * usual)
     longest = jnp.where(spike, usual * (1 + SPAN / t), jnp.maximum((1 - 1 / WINDOW) * last.longest_step, step))
-    return jnp.where(spike, usual / step, 1), longest
+    return computed_once(jnp.where(spike, usual / step, 1)), longest
 
 
 def _next_scale(now: Scalars, t: jax.Array, travel: jax.Array, step: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """`stabilize`: keep any optax optimiser training when its learning rate is too large."""
 
-from collections.abc import Hashable
+import functools
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -12,9 +13,11 @@ from cgd_jax.control.batch import Point, like, read_point, scaled
 from cgd_jax.control.limiter import LimiterState, Scalars, Sums, init_limiter, is_outlier, limit
 from cgd_jax.control.repeated_batch import SearchState, StepFor, init_search, search_if_due
 from cgd_jax.control.report import Decision, PackedReport, Reason, StabilizeReport, init_report, record
+from cgd_jax.curvature.fusion import computed_once
 from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree, real_params
 from cgd_jax.step_readings import WINDOW
+from cgd_jax.tracing import Traced, trace
 from cgd_jax.updating import call_update
 
 MEMORY = 4  # L-BFGS pairs for a small model. More gain little
@@ -123,24 +126,21 @@ def take_over(optimizer: optax.GradientTransformation, opt_state: PyTree, params
     fresh = optimizer.init(params)
     if not isinstance(fresh, StabilizeState):
         raise TypeError("take_over needs the wrapped optimiser: call take_over(stabilize(base), opt_state, params).")
-    saved = _child(opt_state, "base_state", opt_state)
-
-    def restore(path: jax.tree_util.KeyPath, leaf: jax.Array) -> jax.Array:
-        node = next(flat, None) if is_flat else saved
-        for key in () if is_flat else path:
-            node = _child(node, jax.tree_util.keystr((key,), simple=True), None)
-        if getattr(node, "shape", None) != jnp.shape(leaf):
+    wanted, structure = jax.tree.flatten_with_path(fresh.base_state)
+    if isinstance(opt_state, list) and jax.tree_util.all_leaves(opt_state):
+        saved = dict(zip((_name(path) for path, _ in wanted), opt_state, strict=False))  # the base's leaves are first
+    else:
+        saved = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(opt_state)}
+        saved |= {name[1:]: leaf for name, leaf in saved.items() if name[:1] == ("base_state",)}
+    for path, leaf in wanted:
+        if getattr(saved.get(_name(path)), "shape", None) != jnp.shape(leaf):
             raise ValueError(f"opt_state is not this base's: it has no {jax.tree_util.keystr(path)} of {leaf.shape}.")
-        return jnp.asarray(node)
-
-    is_flat, flat = isinstance(saved, list) and jax.tree_util.all_leaves(saved), iter(jax.tree.leaves(saved))
-    return fresh._replace(base_state=jax.tree.map_with_path(restore, fresh.base_state))
+    return fresh._replace(base_state=structure.unflatten([jnp.asarray(saved[_name(path)]) for path, _ in wanted]))
 
 
-def _child(node: PyTree, name: str, default: PyTree) -> PyTree:
-    """Checkpoint libraries turn attributes and positions into keys, so a child is found by its bare name."""
-    children = jax.tree.leaves_with_path(node, is_leaf=lambda child: child is not node)
-    return {jax.tree_util.keystr(path, simple=True): child for path, child in children}.get(name, default)
+def _name(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
+    """Checkpoint libraries turn attributes and positions into keys, so a leaf is found by the bare names."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def _control(
@@ -151,10 +151,11 @@ def _control(
     # If a window of gradients in a row are outliers, the loss has changed for good.
     outlier = is_outlier(sums, last.limiter) & (last.report.unpacked.stuck_for < WINDOW)
     skipped = outlier | ~jnp.isfinite(point.value + sums.size + sums.step + sums.path)
-    skipped = _computed_once(skipped.astype(cut.dtype)) > 0
+    skipped = computed_once(skipped.astype(cut.dtype)) > 0
     decision, search = _limited(step, cut, skipped, point, limiter.scalars, sums), last.search
     if search is not None:
-        decision, search = search_if_due(decision, search, point, scaled(cut, step), step_for, last.limiter)
+        revise = functools.partial(search_if_due, decision, search, point, scaled(cut, step), step_for, last.limiter)
+        decision, search = revise() if isinstance(cut, jax.core.Tracer) else _compiled_once(revise)
     report = record(last.report, decision, _reason(decision, cut, last.limiter))
     # A skipped batch changes nothing. This selects, since on an accelerator a branch would wait for the host.
     after = base_state, limiter._replace(start=None, packed=limiter.packed.at[0].set(decision.scale))
@@ -162,9 +163,19 @@ def _control(
     return decision.step, StabilizeState(base_state, kept._replace(start=limiter.start), search, report)
 
 
+def _compiled_once(function: Callable[[], PyTree]) -> PyTree:
+    """`function()`, compiled once for all equal traces. Outside `jit`, JAX would compile its loops at every step."""
+    return _evaluate(*trace(function))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _evaluate(program: Traced, closure: list[jax.Array]) -> PyTree:
+    return program(closure)
+
+
 def _limited(step: PyTree, cut: jax.Array, skipped: jax.Array, point: Point, now: Scalars, sums: Sums) -> Decision:
     """The limiter's decision."""
-    multiple = _computed_once(jnp.where(skipped, 0, cut * now.scale))
+    multiple = computed_once(jnp.where(skipped, 0, cut * now.scale))
     return Decision(
         scaled(multiple, step),
         multiple,
@@ -177,11 +188,6 @@ def _limited(step: PyTree, cut: jax.Array, skipped: jax.Array, point: Point, now
         ),
         trials=jnp.int32(0),
     )
-
-
-def _computed_once(scalar: jax.Array) -> jax.Array:
-    """A finite `scalar`, unchanged. XLA copies cheap arithmetic into every leaf's kernel, but never a remainder."""
-    return jax.lax.rem(scalar, jnp.full_like(scalar, jnp.inf))
 
 
 def _reason(decision: Decision, cut: jax.Array, last: LimiterState) -> jax.Array:

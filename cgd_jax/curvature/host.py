@@ -15,6 +15,7 @@ from cgd_jax.curvature.certificate import look_for_missed
 from cgd_jax.curvature.davidson import Ritz
 from cgd_jax.curvature.lanczos import Goal
 
+MAX_SIZE = 2**15  # parameters. Above this, a compiled solver soon repays its compilation
 _SPARE_VECTORS = 10  # in ARPACK's basis, beyond two for each pair
 _MAX_RESTARTS = 40  # by then the products have taken as long as compiling a solver would
 

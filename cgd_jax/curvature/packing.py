@@ -1,4 +1,4 @@
-"""The form in which the solvers hold a vector: a pytree in one dtype, or one array if it is small."""
+"""The form in which the solvers hold a vector: a pytree in one dtype, or one array if the leaves are small."""
 
 import math
 
@@ -10,13 +10,13 @@ from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 from cgd_jax.trees import flatten, unflatten
 
-# Every operation on a leaf is a kernel to compile and to launch. Up to this size that costs more than a copy.
+# Every operation on a leaf is a kernel to compile and to launch. Up to this mean size, that costs more than a copy.
 _FLAT_UP_TO = 2**15
 
 
 def is_flat(like: PyTree, flat_up_to: float = _FLAT_UP_TO) -> bool:
     """Is it packed as one array? Never with several devices: a tracer does not show an automatic mesh's shards."""
-    return optax.tree.size(like) <= flat_up_to and jax.device_count() == 1
+    return optax.tree.size(like) <= flat_up_to * len(jax.tree.leaves(like)) and jax.device_count() == 1
 
 
 def pack(tree: PyTree, flat_up_to: float = _FLAT_UP_TO) -> PyTree:

@@ -14,7 +14,7 @@ from cgd_jax.curvature.davidson import Ritz
 from cgd_jax.curvature.dense import dense_matrix, descending_eigh
 from cgd_jax.curvature.lanczos import Goal, TopValue
 from cgd_jax.curvature.numpy_or_jax import namespace
-from cgd_jax.curvature.packing import is_flat, on_packed, pack, unpack
+from cgd_jax.curvature.packing import on_packed, pack, unpack
 from cgd_jax.curvature.products import Operator, hessian_product
 from cgd_jax.curvature.traced_loss import TracedLoss
 from cgd_jax.precision import full_precision, working_dtype
@@ -39,7 +39,6 @@ class Problem(NamedTuple):
     preconditioner: PyTree
     sign: Any  # −1 for the lower end of the spectrum
     tol: Any
-    seed: Any = 0  # data, since XLA would build a constant into the kernel of every leaf
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -53,13 +52,13 @@ def solve(plan: Plan, problem: Problem, guesses: PyTree) -> Ritz:
 
 def solve_on_host(plan: Plan, problem: Problem, bound: float) -> Ritz | None:
     """`solve` by SciPy, in NumPy arrays, if that is the quicker way and it succeeds. `bound` is as in `top_value`."""
-    if plan.dense or not is_flat(problem.params) or jax.default_backend() != "cpu":
+    size, dtype = optax.tree.size(problem.params), working_dtype(problem.params)
+    if plan.dense or size > host.MAX_SIZE or jax.default_backend() != "cpu" or jax.device_count() > 1:
         return None
     data = jax.device_put(problem)  # under jit, this makes tracers of constants too
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(data)):
         return None
-    goal, size, dtype = _goal(plan, problem), optax.tree.size(problem.params), working_dtype(problem.params)
-    product = functools.partial(_flat_product, plan.of_hessian, data)
+    goal, product = _goal(plan, problem), functools.partial(_flat_product, plan.of_hessian, data)
     ritz = host.top_pairs(product, size, dtype, plan.k, goal, bound)
     if ritz is None:
         return None
@@ -83,12 +82,11 @@ def top_if_converged(ritz: Ritz) -> TopValue:
 @functools.partial(jax.jit, static_argnums=(1, 3))
 def first_guesses(params: PyTree, k: int, start: PyTree = None, stacked: bool = False) -> PyTree:
     """`start` in a shape that lets cold and warm calls share one compiled solver."""
-    # A row of zeros is drawn at random. The one after the k-th is where a missed pair enters.
-    rows = min(k + 1, optax.tree.size(params))
-    guesses = stacks.zeros(pack(params), rows)
+    # A row of zeros is drawn at random.
+    guesses = stacks.zeros(pack(params), k)
     if start is None:
         return guesses
-    given = stacks.take(start, slice(rows)) if stacked else jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], start)
+    given = stacks.take(start, slice(k)) if stacked else jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], start)
     given = jax.tree.map(trees.sharded_like, optax.tree.cast_like(given, params), params)
     return stacks.put(guesses, 0, jax.vmap(pack)(given))
 
@@ -136,10 +134,9 @@ def _dense_pairs(plan: Plan, problem: Problem) -> Ritz:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _iterated_pairs(plan: Plan, problem: Problem, guesses: PyTree) -> Ritz:
-    k = plan.k
-    ritz = top_pairs(_operator(plan.of_hessian, problem), guesses, k, _goal(plan, problem), capacity=2 * k + 6)
-    values, vectors, residuals = stacks.take((ritz.values, ritz.vectors, ritz.residuals), slice(k))
-    return ritz._replace(values=values, vectors=vectors, residuals=residuals)
+    return top_pairs(
+        _operator(plan.of_hessian, problem), guesses, plan.k, _goal(plan, problem), capacity=2 * plan.k + 2
+    )
 
 
 @_iterated_pairs.defjvp
@@ -161,7 +158,8 @@ def _pairs_jvp(plan: Plan, primals: tuple[Problem, PyTree], tangents: tuple[Prob
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _lanczos_value(plan: Plan, problem: Problem, bound: float) -> TopValue:
     goal = _goal(plan, problem)._replace(tol=bound)
-    return lanczos.top_eigenvalue(_operator(plan.of_hessian, problem), pack(problem.params), goal, problem.seed)
+    seed = jax.lax.optimization_barrier(0)  # XLA would build a constant into a kernel of its own for every leaf
+    return lanczos.top_eigenvalue(_operator(plan.of_hessian, problem), pack(problem.params), goal, seed)
 
 
 @_lanczos_value.defjvp

@@ -67,7 +67,7 @@ def eigenpairs(
         k: The number of pairs. A repeated eigenvalue counts as often as it occurs.
         which: The end of the spectrum.
         start: Guesses: an earlier result's `vectors`, or one direction shaped like the parameters. The
-            first k + 1 are used.
+            first k are used.
         method: "auto" is dense up to 64 parameters, or if k is over a quarter of them.
         tol: A pair has converged once ‖Hv − λv‖ ≤ tol·|λ|, or is down to the rounding error of Hv. The
             default is 1e-4 in float32 and 1e-6 in float64. The error in λ is usually far smaller.

@@ -1,11 +1,13 @@
 """Several vectors in one pytree, whose leaves have a leading axis that is never sharded."""
 
 import operator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from cgd_jax import trees
+from cgd_jax.curvature.fusion import computed_once
 from cgd_jax.curvature.numpy_or_jax import namespace
 from cgd_jax.run import PyTree
 
@@ -36,7 +38,8 @@ def dots(stack: PyTree, other: PyTree) -> jax.Array:
     Not as a matrix product, whose long sums lose most of float32's digits on a CPU.
     """
     parts = jax.tree.map(lambda rows, x: (rows * x).sum(axis=tuple(range(1, rows.ndim))), stack, other)
-    return jax.tree.reduce(operator.add, parts)
+    total: Any = jax.tree.reduce(operator.add, parts)
+    return computed_once(total) if len(jax.tree.leaves(parts)) > 1 else total
 
 
 def combine(weights: jax.Array, stack: PyTree) -> PyTree:
