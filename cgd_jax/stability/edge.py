@@ -3,6 +3,7 @@
 G and W are the optimiser's (see `gain`), and H is the Hessian.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +17,7 @@ from cgd_jax.jaxprs import uses_primitive
 from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 from cgd_jax.stability.arnoldi import Ritz, rightmost_pair
-from cgd_jax.stability.gain import alternating_gain, generic_direction
+from cgd_jax.stability.gain import alternating_response, generic_direction
 from cgd_jax.stability.stages import differentiating, pack, unpack, zeros_like
 from cgd_jax.stability.traced_update import Point, TracedUpdate
 from cgd_jax.tracing import trace
@@ -71,13 +72,13 @@ def read_edge(hessian: Operator, update: TracedUpdate, point: Point, calls: Any,
     """The edge ratio at a call of `update` that does the work of `calls` calls (see `gain.as_whole_step`)."""
     params, size = point.params, optax.tree.size(point.params)
     grad, last = pack(point.grad), last._replace(mode=pack(last.mode))
-    direction, gain = generic_direction(grad), alternating_gain(update, point)
-    gains = pack(gain(unpack(direction, params), zeros_like(params)))
-    scales, start = _scales_and_start(gains, direction, grad, last)
+    direction, respond = generic_direction(grad), functools.partial(alternating_response, update, point)
+    updates = pack(respond(unpack(direction, params), zeros_like(params)))
+    scales, start = _scales_and_start(updates, direction, grad, last)
 
     def matvec(vector: PyTree) -> PyTree:
         offset = unpack(_scaled(vector, scales), params)
-        return _unscaled(pack(gain(_product(hessian, offset, calls), offset)), scales)
+        return _unscaled_gain(pack(respond(_product(hessian, offset, calls), offset)), scales)
 
     ritz = rightmost_pair(matvec, start, min(size, max_hvps), 0.0 if size <= max_hvps else TOLERANCE)
     edge = _as_edge(ritz, scales, last.mode)
@@ -88,8 +89,8 @@ _scaled = jax.jit(optax.tree.mul)
 
 
 @jax.jit
-def _unscaled(vector: PyTree, scales: PyTree) -> PyTree:
-    return jax.tree.map(lambda x, scale: jnp.where(scale == 0, 0, x / scale), vector, scales)
+def _unscaled_gain(updates: PyTree, scales: PyTree) -> PyTree:
+    return jax.tree.map(lambda x, scale: jnp.where(scale == 0, 0, -x / scale), updates, scales)
 
 
 @jax.jit
@@ -98,13 +99,13 @@ def _product(hessian: Operator, offset: PyTree, calls: Any) -> PyTree:
 
 
 @jax.jit
-def _scales_and_start(gains: PyTree, direction: PyTree, grad: PyTree, last: Edge) -> tuple[PyTree, PyTree]:
+def _scales_and_start(updates: PyTree, direction: PyTree, grad: PyTree, last: Edge) -> tuple[PyTree, PyTree]:
     """Coordinates in which the operator is symmetric if G is diagonal, and a starting vector in them.
 
     The start is the last mode, plus the gradient in proportion to how far that mode had turned. On a minibatch, or
     at the edge, the gradient lies mostly along the sharpest directions.
     """
-    scales = jax.tree.map(lambda g, x: jnp.sqrt(jnp.abs(g / x)), gains, direction)
+    scales = jax.tree.map(lambda u, x: jnp.sqrt(jnp.abs(u / x)), updates, direction)
     grad = optax.tree.mul(scales, grad)
 
     def inverse_length(tree: PyTree) -> jax.Array:

@@ -8,21 +8,16 @@ At the edge of stability everything changes sign at each step. Then δs = −(I 
 δu = −(G δg + W δθ). G is the gain on an alternating gradient, and W comes from weight decay.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
-from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
 from cgd_jax.stability.stages import differentiating, leaf_sums, pack, unpack, while_loop, zeros_like
 from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_counter, next_update, with_floats
 from cgd_jax.trees import dot, largest, random_like, total
-
-Gain = Callable[[PyTree, PyTree], PyTree]
 
 _MOST_ITERATIONS = 40  # each shrinks the error of the solve with I + A about threefold, or more
 _SMALL = 1 / 64  # of the gradient: under a clipping threshold, and over the `eps` that guards a norm
@@ -48,27 +43,26 @@ class StepKind(NamedTuple):
 
 
 class _Richardson(NamedTuple):
-    """Richardson's iteration for (I + A)δs = −(B δg + E δθ). It keeps −δu in place of δs."""
+    """Richardson's iteration for (I + A)δs = −(B δg + E δθ). It keeps δu in place of δs."""
 
-    gain: PyTree
+    updates: PyTree
     residual: list[jax.Array]
-    size: Any  # of the residual
-    allowed: Any
-    count: Any
-    unfinished: Any
+    size: jax.Array  # of the residual
+    allowed: jax.Array
+    count: jax.Array
 
 
-def alternating_gain(update: TracedUpdate, point: Point) -> Gain:
-    """The linear map (δg, δθ) ↦ G δg + W δθ. It is NaN if the state has no steady oscillation."""
-    zeros, empty, zero = zeros_like(point.params), zeros_like(floats(point.state)), working_dtype(point.params).type(0)
-    first = _Richardson(zeros, empty, zero, zero, np.int32(0), np.True_)
+def alternating_response(update: TracedUpdate, point: Point, change: PyTree, offset: PyTree) -> PyTree:
+    """δu = −(G δg + W δθ), for δg = `change` and δθ = `offset`. It is NaN if the state has no steady oscillation."""
 
-    def iterate(carry: tuple[_Richardson, PyTree, PyTree]) -> tuple[_Richardson, PyTree, PyTree]:
-        # The first turn finds the right-hand side, and the later ones apply A and C. One program serves both.
-        solve, change, offset = carry
-        return _relax(solve, _mean_slope(update, point, (change, solve.residual, offset))), zeros, zeros
+    def iterate(solve: _Richardson) -> _Richardson:
+        return _relax(solve, _mean_slope(update, point, state=solve.residual))
 
-    return lambda change, offset: while_loop(lambda at: at[0].unfinished, iterate, (first, change, offset))[0].gain
+    updates, residual = _mean_slope(update, point, grad=change, params=offset)
+    if not residual:
+        return updates
+    first = _Richardson(updates, residual, *_first_sizes(residual))
+    return while_loop(_is_unsolved, iterate, first).updates
 
 
 def classify_step(update: TracedUpdate, point: Point) -> StepKind:
@@ -80,7 +74,7 @@ def classify_step(update: TracedUpdate, point: Point) -> StepKind:
     ahead, behind = (floats(next_update(update, at_rest, sign)[1]) for sign in (1.0, -1.0))
     at_rest = at_rest._replace(state=with_floats(point.state, _without_momentum(floats(point.state), ahead, behind)))
     ahead, behind = (next_update(update, at_rest, sign)[0] for sign in (1.0, -1.0))
-    slope = _mean_slope(update, at_rest, (small, empty, zeros_like(small)))[0]
+    slope = _mean_slope(update, at_rest, grad=small, params=zeros_like(small))[0]
     climbs, is_zero, marks = _odd_part(*map(pack, (small, ahead, behind, slope)))
     normalizes = is_zero | (leaf_sums(unpack(marks, small)).max() > 0)
     return StepKind(climbs, normalizes, update.needs.value and _follows_value(update, point))
@@ -111,8 +105,8 @@ def as_whole_step(update: TracedUpdate, point: Point, calls: jax.Array) -> Point
     return point._replace(grad=optax.tree.scale(calls, point.grad), state=state)
 
 
-def _mean_slope(update: TracedUpdate, point: Point, tangents: tuple) -> tuple[PyTree, list[jax.Array]]:
-    """(δu, δs′) for the tangents (δg, δs, δθ).
+def _mean_slope(update: TracedUpdate, point: Point, **tangents: PyTree) -> tuple[PyTree, list[jax.Array]]:
+    """(δu, δs′) for tangents of some of `grad`, `state` and `params`.
 
     It is the mean over the gradient and its opposite, which are the two phases of an oscillation. That leaves second
     moments undriven, counts active clipping, and bounds the gain of a rarely seen entry.
@@ -122,18 +116,21 @@ def _mean_slope(update: TracedUpdate, point: Point, tangents: tuple) -> tuple[Py
         sign, mean = carry
         return sign - 2, _add_half_slope(update, point, tangents, sign, mean)
 
-    return while_loop(lambda carry: carry[0] >= -1, add, (1.0, (zeros_like(point.params), zeros_like(tangents[1]))))[1]
+    return while_loop(
+        lambda carry: carry[0] >= -1, add, (1.0, (zeros_like(point.params), zeros_like(floats(point.state))))
+    )[1]
 
 
 @jax.jit(donate_argnames="mean")
-def _add_half_slope(update: TracedUpdate, point: Point, tangents: tuple, sign: float, mean: PyTree) -> PyTree:
+def _add_half_slope(update: TracedUpdate, point: Point, tangents: dict, sign: float, mean: PyTree) -> PyTree:
     def step(grad: PyTree, state: list[jax.Array], params: PyTree) -> tuple[PyTree, list[jax.Array]]:
         updates, after = update(point._replace(grad=grad, state=with_floats(point.state, state), params=params))
         return updates, floats(after)
 
-    at = optax.tree.scale(sign, point.grad), list(map(_away_from_zero, floats(point.state))), point.params
+    state = list(map(_away_from_zero, floats(point.state)))
+    at = {"grad": optax.tree.scale(sign, point.grad), "state": state, "params": point.params}
     with differentiating():
-        slope = jax.jvp(step, at, tangents)[1]
+        slope = jax.jvp(lambda moving: step(**at | moving), ({name: at[name] for name in tangents},), (tangents,))[1]
     return optax.tree.add_scale(mean, 0.5, slope)
 
 
@@ -143,18 +140,27 @@ def _away_from_zero(leaf: jax.Array) -> jax.Array:
     return jnp.where(jnp.abs(leaf) < floor, floor, leaf)
 
 
-@jax.jit(donate_argnames="slope")
+@jax.jit
+def _first_sizes(residual: list[jax.Array]) -> tuple[jax.Array, jax.Array, jax.Array]:
+    size = largest(residual)
+    return size, 100 * jnp.finfo(size.dtype).eps * size, jnp.int32(0)
+
+
+@jax.jit
+def _is_unsolved(solve: _Richardson) -> jax.Array:
+    """A residual that is not finite gets one turn, which makes the updates NaN."""
+    return (solve.size > solve.allowed) | (~jnp.isfinite(solve.size) & (solve.count == 0))
+
+
+@jax.jit(donate_argnames="solve")
 def _relax(solve: _Richardson, slope: tuple[PyTree, list[jax.Array]]) -> _Richardson:
     """The weight is exact for one momentum. Averages have eigenvalues in [0, 1], so any weight in [½, 1] converges."""
-    (updates, kept), old, is_first = slope, solve.residual, solve.count == 0
+    (moved, kept), old = slope, solve.residual
     square, overlap = (total(lambda a, b: (a / solve.size) * (b / solve.size), old, other) for other in (old, kept))
     weight = jnp.where(solve.count < _MOST_ITERATIONS, jnp.clip(square / (square + overlap), 0.5, 1), jnp.nan)
-    weight = jnp.where(is_first, -1, weight)
-    changes = optax.tree.scale(-1, updates), optax.tree.add(old, kept)
-    gain, residual = optax.tree.cast_like(optax.tree.add_scale((solve.gain, old), -weight, changes), slope)
-    size = largest(residual).astype(solve.size.dtype)
-    allowed = jnp.where(is_first, 100 * jnp.finfo(size.dtype).eps * size, solve.allowed)
-    return _Richardson(gain, residual, size, allowed, solve.count + 1, ~(size <= allowed) & ~jnp.isnan(weight))
+    after = optax.tree.add_scale((solve.updates, old), -weight, (moved, optax.tree.add(old, kept)))
+    updates, residual = optax.tree.cast_like(after, slope)
+    return _Richardson(updates, residual, largest(residual), solve.allowed, solve.count + 1)
 
 
 @jax.jit

@@ -1,5 +1,6 @@
 """The curvature that an adaptive optimiser feels: that of the Hessian, divided by its step's denominator."""
 
+import functools
 from typing import Any
 
 import jax
@@ -13,7 +14,7 @@ from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
 from cgd_jax.inconclusive import warn_inconclusive
 from cgd_jax.precision import full_precision
 from cgd_jax.run import LossFn, PyTree, real_params
-from cgd_jax.stability.gain import StepKind, alternating_gain, classify_step, generic_direction
+from cgd_jax.stability.gain import StepKind, alternating_response, classify_step, generic_direction
 from cgd_jax.stability.stages import pack, unpack, zeros_like
 from cgd_jax.stability.traced_update import (
     Point,
@@ -91,10 +92,10 @@ def _critical_curvatures(
     held = point._replace(
         grad=zeros, state=with_floats(state, _even_change(*map(floats, (state, ahead, behind, rest))))
     )
-    gain = alternating_gain(update, held)
-    gains, decays = gain(direction, zeros), gain(zeros, direction)
+    respond = functools.partial(alternating_response, update, held)
+    gains, decays = respond(direction, zeros), respond(zeros, direction)
     other = unpack(generic_direction(pack(params), 1), params)
-    both = gain(other, other)
+    both = respond(other, other)
     diagonal, unit = _diagonal(kinds, *map(pack, (direction, gains, decays, other, both)))
     return unpack(diagonal, params), unit
 
@@ -109,11 +110,11 @@ def _even_change(*states: list[jax.Array]) -> list[jax.Array]:
 def _diagonal(
     kinds: tuple[StepKind, StepKind], direction: PyTree, gains: PyTree, decays: PyTree, other: PyTree, both: PyTree
 ) -> tuple[PyTree, jax.Array]:
-    """From G and W along `direction`. If they are diagonal, they predict `both`, which is G + W along `other`."""
+    """From −G and −W along `direction`. If diagonal, they predict `both`, which is their sum along `other`."""
     gains, decays = optax.tree.div(gains, direction), optax.tree.div(decays, direction)
     coupled = total(lambda u, x, g, w: jnp.abs(u - (g + w) * x), both, other, gains, decays)
     usable = coupled <= 1e-3 * total(lambda g, w: jnp.abs(g) + jnp.abs(w), gains, decays)
     usable &= kinds[0].has_edge & kinds[1].has_edge
     # A frozen entry overshoots at no curvature, so its value is infinite.
-    diagonal = jax.tree.map(lambda g, w: jnp.where(usable, (2 - w) / jnp.abs(g), 1), gains, decays)
+    diagonal = jax.tree.map(lambda g, w: jnp.where(usable, (2 + w) / jnp.abs(g), 1), gains, decays)
     return diagonal, jnp.where(usable, 1.0, jnp.nan)

@@ -13,7 +13,7 @@ from cgd_jax.curvature.products import hessian_product
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
 from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree, Run
-from cgd_jax.stability.gain import alternating_gain
+from cgd_jax.stability import gain
 from cgd_jax.stability.linearization import Field, Precision, generic_vector
 from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_float, trace_update, with_floats
 from cgd_jax.tracing import Traced, trace
@@ -190,7 +190,7 @@ def _alternating_response(start: TracedRun, error: jax.Array) -> jax.Array:
     offset = unflatten(error, start.params)
     with full_precision():
         change = hessian_product(start.loss, start.params)(offset)
-        return -flatten(alternating_gain(start.update, start.point())(change, offset))
+        return flatten(gain.alternating_response(start.update, start.point(), change, offset))
 
 
 def _why_not_autonomous(update: TracedUpdate, advancing: bool) -> str | None:
