@@ -133,13 +133,15 @@ def test_the_readings_on_minibatches_have_their_closed_forms():
         (0.4, 2.0, 10**5, 1.0, "unstable", "times as far"),
         (0.4, 2.0, 0, 1.0, "stable", "tuned runs"),
         (0.01, 0.1, 1000, 9.0, "unstable", "weights are too large"),
+        (0.001, 1.0, 30, 2.0, "inconclusive", "all weights zero"),
+        (0.001, 1.0, 0, 2.0, "stable", "tuned runs"),
         (0.001, 0.1, 1000, 9.0, "inconclusive", "weights are too large"),
     ],
 )
 def test_the_verdict_on_minibatches_is_the_same_with_a_constant_in_the_loss(rate, noise, step, start, verdict, cause):
     found, shifted = (diagnose(regression(rate, noise, step, start, constant)) for constant in (0.0, -0.5))
     assert found.verdict == shifted.verdict == verdict and cause in found.reason
-    assert found.noise_loss == shifted.noise_loss
+    np.testing.assert_equal(found.noise_loss, shifted.noise_loss)
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 """`diagnose`: is this run stable, how close is it, and which layer?"""
 
 import dataclasses
+import functools
 import itertools
 import textwrap
 from typing import NamedTuple
@@ -21,7 +22,7 @@ from cgd_jax.stability.linearization import check_concrete
 from cgd_jax.stability.report import Diagnosis
 from cgd_jax.stability.stages import NoDerivativeError, pack
 from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_counter, next_update
-from cgd_jax.stability.trials import RunCopy, has_inflated_weights, is_collapsed, try_steps
+from cgd_jax.stability.trials import LEAST_STEPS, RunCopy, is_collapsed, loss_of_scaling, try_steps
 from cgd_jax.step_readings import typical_travel
 from cgd_jax.tracing import trace
 from cgd_jax.trees import all_finite, largest
@@ -81,7 +82,7 @@ def diagnose(run: Run, *, learning_rate: float | None = None, trial_steps: int =
         unstable 1.200 0.500 100%
     """
     _check(run, learning_rate)
-    trial_steps, max_hvps = as_count("trial_steps", trial_steps, least=4), as_count("max_hvps", max_hvps)
+    trial_steps, max_hvps = as_count("trial_steps", trial_steps, LEAST_STEPS), as_count("max_hvps", max_hvps)
     rate = _injected_rate(run.opt_state) if learning_rate is None else float(learning_rate)
     unread = Diagnosis(*judgement.IDLE, shares=jax.tree.map(lambda _: np.nan, run.params), learning_rate=rate)
     copy = RunCopy.of(run)
@@ -102,19 +103,24 @@ def diagnose(run: Run, *, learning_rate: float | None = None, trial_steps: int =
         note = f"The edge ratio is from {trial_steps} steps on, since the present state has none."
         reading = reading if np.isnan(later.ratio) else later._replace(note=note)
     step, minibatches = int(end.point.step) // cycle.calls, run.batch_fn is not None
-    judged = judgement.judge(reading.ratio, trials, step, minibatches, lambda: has_inflated_weights(start, trials))
+    judged = judgement.judge(
+        reading.ratio, trials, step, minibatches, functools.partial(loss_of_scaling, start, trials)
+    )
     shares = start.step_shares(start.called(cycle.calls)) if reading.shares is None else reading.shares
-    return Diagnosis(
+    found = Diagnosis(
         judged.verdict,
         f"{judged.reason} {reading.note}".strip(),
         jax.tree.map(float, jax.device_get(shares)),
         reading.ratio,
         trials.step_ratio,
-        *((float(trials.travel[-1]), float(typical_travel(step)), trials.noise_loss) if minibatches else ()),
+        *((float(trials.travel[-1]), float(typical_travel(step))) if minibatches else ()),
         mean_loss=float(trials.loss.mean(dtype=float)),
         critical_factor=_critical_factor(reading.ratio, run, copy.update),
         learning_rate=rate,
     )
+    # Only a steady run jitters about a mean.
+    is_steady = minibatches and step >= judgement.SETTLED and not found.alarm
+    return dataclasses.replace(found, noise_loss=trials.noise_loss) if is_steady else found
 
 
 def _check(run: Run, learning_rate: float | None) -> None:

@@ -15,7 +15,7 @@ _TRAVEL = 3.5, 5.0  # times the typical
 # Inflated weights are blamed on the present rate only with this much travel.
 _INFLATING_TRAVEL = 1.0, 2.0
 # Before this step, weights may be growing from zero, or shrinking from a large start.
-_SETTLED = 100
+SETTLED = 100
 
 # A full batch. A network at the edge of stability moves between these edge ratios while its loss falls.
 _EDGE_RATIO = 0.95, 1.2
@@ -48,25 +48,25 @@ IDLE = Judgement(
     "The optimiser takes no step downhill from here. Is the rate zero or negative, or is every parameter frozen?",
 )
 _INFLATED = "The weights are too large: halving them all lowers the loss."
-_DAMAGED_OR_SLOW = Judgement(
-    Health.inconclusive,
-    f"{_INFLATED} The steps are small now. If the loss has jumped or is above its start, earlier steps were too long: "
-    "start again with a lower rate. If it has fallen steadily, the run is only slow.",
+_DAMAGED_OR_SLOW = (
+    "The steps are small now. If the loss has jumped or stalled, earlier steps were too long and did harm: "
+    "start again with a lower rate. If it is falling steadily, the run is only slow."
 )
 
 
 def judge(
-    edge_ratio: float, trials: Trials, step: int, minibatches: bool, is_inflated: Callable[[], bool]
+    edge_ratio: float, trials: Trials, step: int, minibatches: bool, scaling: Callable[[float], int]
 ) -> Judgement:
     """The verdict at `step`, the number of steps up to the end of the trials. A NaN is a reading that is absent.
 
-    No reading that it rests on changes if the loss is shifted by a constant.
+    `scaling(factor)` is the sign of the change in the loss if all weights are scaled. No reading that the verdict
+    rests on changes if a constant is added to the loss.
     """
     if not np.isfinite([trials.loss, trials.remainder]).all():
         return _too_high(f"The loss is not finite within {len(trials.loss)} more steps.", edge_ratio)
     if not np.isnan(trials.step_ratio):
         if minibatches:
-            return _judge_minibatches(edge_ratio, trials, step, is_inflated)
+            return _judge_minibatches(edge_ratio, trials, step, scaling)
         return _judge_full_batch(edge_ratio, trials)
     # The run is at rest. On one batch of many, an edge ratio under 1 proves nothing.
     if edge_ratio > 1 or not (minibatches or np.isnan(edge_ratio)):
@@ -74,8 +74,8 @@ def judge(
     return Judgement(Health.inconclusive, "The steps go too little downhill to be judged.")
 
 
-def _judge_minibatches(edge_ratio: float, trials: Trials, step: int, is_inflated: Callable[[], bool]) -> Judgement:
-    ratio, travel = trials.step_ratio, trials.travel[-1] / float(typical_travel(step)) if step >= _SETTLED else np.nan
+def _judge_minibatches(edge_ratio: float, trials: Trials, step: int, scaling: Callable[[float], int]) -> Judgement:
+    ratio, travel = trials.step_ratio, trials.travel[-1] / float(typical_travel(step)) if step >= SETTLED else np.nan
     overshoots = f"Curvature takes back {ratio:.0%} of what each step should gain on its own batch."
     travels = f"The weights move {travel:.2g} times as far, for their size, as is typical at this step."
     if ratio > _STEP_RATIO[1]:
@@ -84,7 +84,7 @@ def _judge_minibatches(edge_ratio: float, trials: Trials, step: int, is_inflated
         return _too_high(travels, travel / _TRAVEL[0])
     if ratio > _STEP_RATIO[0] and travel > _TRAVEL[0]:
         return _too_high(f"{overshoots} {travels}")
-    inflated = step >= _SETTLED and is_inflated()
+    inflated = step >= SETTLED and scaling(0.5) < 0
     if inflated and travel > _INFLATING_TRAVEL[1]:
         return _too_high(f"{_INFLATED} {travels}")
     warnings = {
@@ -96,7 +96,10 @@ def _judge_minibatches(edge_ratio: float, trials: Trials, step: int, is_inflated
     if found := [text for text, holds in warnings.items() if holds]:
         return Judgement(Health.marginal, f"{' '.join(found)} Do not raise the rate, and try half of it.")
     if inflated:
-        return _DAMAGED_OR_SLOW
+        return Judgement(Health.inconclusive, f"{_INFLATED} {_DAMAGED_OR_SLOW}")
+    has_trained = step >= 2 * len(trials.loss)  # for as long as the trials took, before they began
+    if has_trained and scaling(0.0) <= 0:
+        return Judgement(Health.inconclusive, f"The loss is no lower than with all weights zero. {_DAMAGED_OR_SLOW}")
     return Judgement(Health.stable, "The steps overshoot no more, and move the weights no further, than in tuned runs.")
 
 

@@ -26,7 +26,8 @@ class Diagnosis:
         step_ratio: The share of the predicted fall of the loss that curvature takes back, over the trial steps.
         relative_travel: How far the trial steps moved the weights that matter, over their size. For minibatches.
         typical_travel: The yardstick for that at this step.
-        noise_loss: What the jitter of the parameters about their mean adds to the loss. For minibatches.
+        noise_loss: What the jitter of the parameters about their mean adds to the loss. For minibatches, from step
+            100, and without an alarm.
         mean_loss: The mean loss of the trial steps.
         critical_factor: The multiple of the present rate at which the edge ratio would be 1. NaN for an optimiser
             that keeps a copy of the parameters, since its pull towards that copy need not follow the rate.

@@ -17,6 +17,8 @@ from cgd_jax.step_readings import Trial, extend_path, relative_travel, try_step
 from cgd_jax.tracing import trace
 from cgd_jax.trees import dot
 
+LEAST_STEPS = 4
+
 
 class RunCopy(NamedTuple):
     """A run in float32 at least, and without its monitors. The loss takes the parameters and the step's number."""
@@ -110,16 +112,18 @@ def try_steps(copy: RunCopy, steps: int, calls: int) -> tuple[Trials, RunCopy]:
     return Trials(*map(np.array, zip(*rows, strict=True))), copy
 
 
-def has_inflated_weights(copy: RunCopy, trials: Trials) -> bool:
-    """Would half the weights give a lower loss on the trial batches, by over two standard errors of the mean loss?
+def loss_of_scaling(copy: RunCopy, trials: Trials, factor: float) -> int:
+    """With every weight times `factor`, is the loss on the trial batches clearly higher (1), lower (−1), or neither?
 
-    Training makes no such weights unless its steps are, or once were, too long.
+    Clearly means by two standard errors of the mean loss. A few batches are enough to show a rise, as is usual.
     """
-    halved = _add_scaled(copy.point.params, -0.5, copy.point.params)
-    losses = np.array([_value(copy.loss, halved, step) for step in trials.step], float)
-    with np.errstate(invalid="ignore"):
-        error = trials.loss.std(dtype=float) / len(losses) ** 0.5
-        return bool((trials.loss - losses).mean() > 2 * error + trials.rounding)
+    scaled, rises = _add_scaled(copy.point.params, factor - 1, copy.point.params), []
+    for step, loss in zip(trials.step, trials.loss, strict=True):
+        rises.append(float(_value(copy.loss, scaled, step)) - loss)
+        margin = 2 * trials.loss.std(dtype=float) / len(rises) ** 0.5 + trials.rounding
+        if len(rises) >= LEAST_STEPS and not np.mean(rises) <= margin:  # NaN too, as where a norm is zero
+            return 1
+    return -int(np.mean(rises) < -margin)
 
 
 def is_collapsed(copy: RunCopy, trials: Trials) -> bool:
