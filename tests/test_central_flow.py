@@ -118,8 +118,8 @@ def test_the_complementarity_solver_finds_planted_solutions(dtype):
 @pytest.mark.parametrize(
     ("inputs", "message"),
     [
-        ({"learning_rate": 0.0}, "must be positive"),
-        ({"learning_rate": optax.constant_schedule(0.1)}, "must be one number"),
+        ({"learning_rate": 0.0}, "one positive number"),
+        ({"learning_rate": optax.constant_schedule(0.1)}, "not a schedule"),
         ({"steps": -1}, "steps must be at least 0"),
         ({"params": 1}, "real floating-point"),
         ({"observe": {"loss": lambda run: run.params}}, "Rename it"),

@@ -1,9 +1,7 @@
 """`central_flow`: the time-averaged path of gradient descent at the edge of stability."""
 
-import math
-import numbers
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +15,7 @@ from cgd_jax.memory import memory_limit
 from cgd_jax.precision import widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, Run, real_params
 from cgd_jax.stability.central_loop import MOST_CORRECTED, Problem, advance, start_flow
+from cgd_jax.stability.linearization import as_learning_rate
 from cgd_jax.sweeps.engine import progress_bar
 from cgd_jax.sweeps.layout import check_fits, tree_bytes
 from cgd_jax.sweeps.observers import Final, Reading, one_array, own_dims, read_observers
@@ -80,7 +79,7 @@ def central_flow(
 
     Source: Cohen et al., "Understanding Optimization in Deep Learning with Central Flows", 2024.
     """
-    steps, rate, params = as_count("steps", steps, least=0), _checked_rate(learning_rate), real_params(params)
+    steps, rate, params = as_count("steps", steps, least=0), as_learning_rate(learning_rate), real_params(params)
     dtype, like, own_loss = working_dtype(params), widen(params), trace_loss(loss_fn, params)
     params = optax.tree.cast(params, dtype)  # the solvers need one dtype
     loss = trace_loss(lambda x: own_loss(optax.tree.cast_like(x, like)), params)
@@ -93,14 +92,6 @@ def central_flow(
     if reason := " ".join([*reasons, stop]).strip():
         warn_inconclusive(reason)
     return history.reindex(step=np.arange(steps + 1)), params
-
-
-def _checked_rate(rate: Any) -> float:
-    if not (isinstance(rate, numbers.Real) or getattr(rate, "shape", None) == ()):
-        raise TypeError(f"learning_rate must be one number, since the flow is that of plain descent, got {rate!r}.")
-    if not 0 < rate < math.inf:
-        raise ValueError(f"learning_rate must be positive and finite, got {rate}.")
-    return float(rate)
 
 
 def _trace_readings(loss_fn: LossFn, params: PyTree, rate: float, observe: Mapping[str, Reading] | None) -> TracedLoss:

@@ -11,7 +11,7 @@ from cgd_jax.curvature.products import working_params
 from cgd_jax.gains import MatrixGain
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.landscape import Landscape
-from cgd_jax.stability.linearization import DENSE_LIMIT, offset_to_root, uncertainty
+from cgd_jax.stability.linearization import DENSE_LIMIT, as_learning_rate, offset_to_root, uncertainty
 from cgd_jax.trees import flatten_on_host, unflatten
 
 
@@ -71,9 +71,7 @@ def design_gains(loss_fn: LossFn, params: PyTree, learning_rate: float) -> GainD
         >>> design.interval, design.k2, design.spectral_radius, design.feasible
         ((0.0, 1.0), 0.5, 0.75, True)
     """
-    if callable(learning_rate) or np.ndim(learning_rate) != 0 or not 0 < learning_rate < np.inf:
-        raise ValueError(f"learning_rate must be one positive, finite number, got {learning_rate!r}.")
-    rate = float(learning_rate)
+    rate = as_learning_rate(learning_rate)
     landscape = Landscape(loss_fn, working_params(params))
     matrix, lowest, error, highest = _curvature(landscape)
     if not np.isfinite([lowest, highest, landscape.gradient_norm]).all():

@@ -18,7 +18,7 @@ from cgd_jax.stability import judgement
 from cgd_jax.stability.edge import mode_shares, read_edge, step_hessian, unread_edge
 from cgd_jax.stability.gain import as_whole_step, classify_step, small_gradient
 from cgd_jax.stability.judgement import Judgement
-from cgd_jax.stability.linearization import check_concrete
+from cgd_jax.stability.linearization import as_learning_rate, check_concrete
 from cgd_jax.stability.report import Diagnosis
 from cgd_jax.stability.stages import NoDerivativeError, pack
 from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_counter, next_update
@@ -38,17 +38,17 @@ _OBJECTIONS = {
 }
 _NO_CURVATURE = "There is no edge ratio: the loss or the update has no finite derivative of the order that it needs."
 _NOT_FOUND = (
-    "There is no edge ratio: the search did not settle on a real eigenvalue. Either max_hvps is too low, "
-    "or the mode turns, as it can when stop_gradient hides a target that moves."
+    "There is no edge ratio: the search found no real eigenvalue. Either max_hvps is too low, "
+    "or the eigenvalue is complex, as it can when stop_gradient hides a target that moves."
 )
 
 
 class _Cycle(NamedTuple):
-    """The calls of the optimiser before the next one that steps downhill, those in a whole step, and if one climbs."""
+    """How calls of the optimiser make up a step. Under accumulation or SAM it takes several."""
 
-    wait: int
-    calls: int
-    climbs: bool
+    wait: int  # calls before the next one that steps downhill
+    calls: int  # in a whole step
+    climbs: bool  # one of them goes uphill
 
 
 class _Reading(NamedTuple):
@@ -81,57 +81,56 @@ def diagnose(run: Run, *, learning_rate: float | None = None, trial_steps: int =
         >>> print(found.verdict, f"{found.edge_ratio:.3f} {found.critical_rate:.3f} {found.shares['sharp']:.0%}")
         unstable 1.200 0.500 100%
     """
-    _check(run, learning_rate)
+    _check(run)
     trial_steps, max_hvps = as_count("trial_steps", trial_steps, LEAST_STEPS), as_count("max_hvps", max_hvps)
-    rate = _injected_rate(run.opt_state) if learning_rate is None else float(learning_rate)
-    unread = Diagnosis(*judgement.IDLE, shares=jax.tree.map(lambda _: np.nan, run.params), learning_rate=rate)
+    rate = _injected_rate(run.opt_state) if learning_rate is None else as_learning_rate(learning_rate)
     copy = RunCopy.of(run)
     if not _is_finite(copy.point):
-        return _judged(unread, judgement.DIVERGED)
-    if (cycle := _find_cycle(copy)) is None:
-        return unread
-    copy = copy.called(cycle.wait)
+        found = _without_readings(judgement.DIVERGED, run.params)
+    elif (cycle := _find_cycle(copy)) is None:
+        found = _without_readings(judgement.IDLE, run.params)
+    else:
+        found = _read(copy.called(cycle.wait), cycle, run.batch_fn is not None, trial_steps, max_hvps)
+    factor = _critical_factor(found.edge_ratio, run, copy.update)
+    return dataclasses.replace(found, critical_factor=factor, learning_rate=rate)
+
+
+def _read(copy: RunCopy, cycle: _Cycle, minibatches: bool, trial_steps: int, max_hvps: int) -> Diagnosis:
     reading = _edge_reading(copy, cycle, max_hvps)
     # A step of several calls is tried whole, from the call after one that moved.
     start = copy if cycle.calls == 1 else copy.called()
     trials, end = try_steps(start, trial_steps, cycle.calls)
     if is_collapsed(end, trials):
-        return _judged(unread, judgement.COLLAPSED)
+        return _without_readings(judgement.COLLAPSED, copy.point.params)
     if np.isnan(reading.ratio) and _is_finite(end.point):
         # Adam's first step is the gradient's sign. It has an edge only once it has a second moment.
         later = _edge_reading(end.called(cycle.calls - 1), cycle, max_hvps)
         note = f"The edge ratio is from {trial_steps} steps on, since the present state has none."
         reading = reading if np.isnan(later.ratio) else later._replace(note=note)
-    step, minibatches = int(end.point.step) // cycle.calls, run.batch_fn is not None
-    judged = judgement.judge(
-        reading.ratio, trials, step, minibatches, functools.partial(loss_of_scaling, start, trials)
-    )
+    step, scaling = int(end.point.step) // cycle.calls, functools.partial(loss_of_scaling, start, trials)
+    verdict, reason = judgement.judge(reading.ratio, trials, step, minibatches, scaling)
     shares = start.step_shares(start.called(cycle.calls)) if reading.shares is None else reading.shares
     found = Diagnosis(
-        judged.verdict,
-        f"{judged.reason} {reading.note}".strip(),
+        verdict,
+        f"{reason} {reading.note}".strip(),
         jax.tree.map(float, jax.device_get(shares)),
         reading.ratio,
         trials.step_ratio,
         *((float(trials.travel[-1]), float(typical_travel(step))) if minibatches else ()),
         mean_loss=float(trials.loss.mean(dtype=float)),
-        critical_factor=_critical_factor(reading.ratio, run, copy.update),
-        learning_rate=rate,
     )
     # Only a steady run jitters about a mean.
     is_steady = minibatches and step >= judgement.SETTLED and not found.alarm
     return dataclasses.replace(found, noise_loss=trials.noise_loss) if is_steady else found
 
 
-def _check(run: Run, learning_rate: float | None) -> None:
+def _check(run: Run) -> None:
     if not isinstance(run, Run):
         raise TypeError(
             f"diagnose takes a Run, got {type(run).__name__}. From a loop of your own, "
             "pass cgd_jax.Run(loss_fn, params, optimizer, opt_state=opt_state)."
         )
     check_concrete((run.params, run.opt_state))
-    if learning_rate is not None and (callable(learning_rate) or np.ndim(learning_rate) or not learning_rate > 0):
-        raise ValueError(f"learning_rate must be one positive number, such as a schedule's peak, got {learning_rate}.")
 
 
 def _injected_rate(opt_state: PyTree) -> float:
@@ -149,8 +148,8 @@ def _critical_factor(edge_ratio: float, run: Run, update: TracedUpdate) -> float
     return np.inf if edge_ratio <= 0 else 1 / edge_ratio
 
 
-def _judged(diagnosis: Diagnosis, judged: Judgement) -> Diagnosis:
-    return dataclasses.replace(diagnosis, **judged._asdict())
+def _without_readings(judged: Judgement, params: PyTree) -> Diagnosis:
+    return Diagnosis(*judged, shares=jax.tree.map(lambda _: np.nan, params))
 
 
 def _find_cycle(copy: RunCopy) -> _Cycle | None:

@@ -41,7 +41,7 @@ _RESTART = "Go back to an earlier checkpoint with a lower rate, or wrap the opti
 DIVERGED = Judgement(Health.diverged, f"The loss, its gradient or the optimiser's state is not finite. {_RESTART}")
 COLLAPSED = Judgement(
     Health.collapsed,
-    f"Most of the model gets no gradient at all, as when a layer's units have died. {_RESTART}",
+    f"Most of the model gets no gradient on most batches, as when a layer's units have died. {_RESTART}",
 )
 IDLE = Judgement(
     Health.inconclusive,
@@ -105,11 +105,11 @@ def _judge_minibatches(edge_ratio: float, trials: Trials, step: int, scaling: Ca
 
 def _judge_full_batch(edge_ratio: float, trials: Trials) -> Judgement:
     losses, descents, remainders = (np.array_split(x, 2) for x in (trials.loss, trials.descent, trials.remainder))
-    promised = np.abs(descents[1]).mean()
-    falls = losses[0].mean() - losses[1].mean() > 1e-3 * promised + trials.rounding
-    # Clipping or a normalised step can hold a swing that no linearisation shows: each step undoes the last.
-    swing = remainders[1].mean()
-    swings = promised > trials.rounding and swing > 0.9 * max(promised, remainders[0].mean())
+    predicted = np.abs(descents[1]).mean()
+    falls = losses[0].mean() - losses[1].mean() > 1e-3 * predicted + trials.rounding
+    # Clipping or a normalised step can sustain an oscillation that no linearisation shows: each step undoes the last.
+    taken_back = remainders[1].mean()
+    oscillates = predicted > trials.rounding and taken_back > 0.9 * max(predicted, remainders[0].mean())
     grows = "The step overshoots, so an error along the critical mode grows."
     if edge_ratio > (_EDGE_RATIO[1] if falls else 1):
         return _too_high(grows, edge_ratio, least=1.0)
@@ -117,11 +117,11 @@ def _judge_full_batch(edge_ratio: float, trials: Trials) -> Judgement:
         return Judgement(
             Health.marginal,
             f"The run is at the edge of stability. {grows + ' ' if edge_ratio > 1 else ''}A network can train here, "
-            "since the swings lower its sharpness. For a smooth descent, or if the sharpness is fixed, lower the rate.",
+            "as oscillation lowers its sharpness. For a smooth descent, or if the sharpness is fixed, lower the rate.",
         )
-    if swings and not falls:
+    if oscillates and not falls:
         return _too_high("The steps oscillate, and the loss does not fall.")
-    if swings:
+    if oscillates:
         return Judgement(Health.marginal, "The steps oscillate, though the loss falls. Do not raise the rate.")
     if np.isnan(edge_ratio):
         return Judgement(Health.stable, "The trial steps do not oscillate. The rate is not too high.")

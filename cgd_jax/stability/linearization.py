@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -107,6 +108,13 @@ def check_concrete(params: PyTree) -> None:
     """Refuse to run under `jit` or `vmap`: verdicts and their reasons are worked out on the host."""
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
         raise TypeError("The stability functions cannot run under jit or vmap. Call them in a loop, or use sharpness.")
+
+
+def as_learning_rate(value: Any) -> float:
+    """`value` as a float, or an error if it is a schedule or is not positive."""
+    if callable(value) or np.ndim(value) != 0 or not 0 < value < np.inf:
+        raise ValueError(f"learning_rate must be one positive number, and not a schedule, got {value!r}.")
+    return float(value)
 
 
 def check_dense_size(size: int) -> None:

@@ -118,12 +118,15 @@ def loss_of_scaling(copy: RunCopy, trials: Trials, factor: float) -> int:
     Clearly means by two standard errors of the mean loss. A few batches are enough to show a rise, as is usual.
     """
     scaled, rises = _add_scaled(copy.point.params, factor - 1, copy.point.params), []
+
+    def margin() -> float:
+        return 2 * trials.loss.std(dtype=float) / len(rises) ** 0.5 + trials.rounding
+
     for step, loss in zip(trials.step, trials.loss, strict=True):
         rises.append(float(_value(copy.loss, scaled, step)) - loss)
-        margin = 2 * trials.loss.std(dtype=float) / len(rises) ** 0.5 + trials.rounding
-        if len(rises) >= LEAST_STEPS and not np.mean(rises) <= margin:  # NaN too, as where a norm is zero
+        if len(rises) >= LEAST_STEPS and not np.mean(rises) <= margin():  # NaN too, as where a norm is zero
             return 1
-    return -int(np.mean(rises) < -margin)
+    return -int(np.mean(rises) < -margin())
 
 
 def is_collapsed(copy: RunCopy, trials: Trials) -> bool:
