@@ -87,7 +87,7 @@ def central_flow(
     check_fits(steps + 1, tree_bytes(problem.read.program.out_shapes) + 8 * len(_OUTPUTS))
     if objection := _why_not_followed(_FIRST_ROWS, params):
         raise ValueError(objection)
-    records, params, stop = _integrate(problem, params, progress)
+    records, params, stop = _integrate(problem._replace(loss=jax.device_put(loss)), params, progress)
     history, reasons = _history(records, rate)
     if reason := " ".join([*reasons, stop]).strip():
         warn_inconclusive(reason)

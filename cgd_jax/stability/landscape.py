@@ -34,7 +34,8 @@ class Landscape:
 
     def __init__(self, loss_fn: LossFn, params: PyTree) -> None:
         check_concrete(params)
-        self.loss, self.params, self.precision = trace_loss(loss_fn, params), params, Precision.at(params)
+        self.loss = jax.device_put(trace_loss(loss_fn, params))
+        self.params, self.precision = params, Precision.at(params)
         directions = generic_vector(3 * self.precision.count).reshape(3, -1).astype(flatten_on_host(params).dtype)
         gradients, *both = zip(*(_gradient_and_products(self.loss, params, row) for row in directions), strict=True)
         self.gradient, (products, slopes) = gradients[0], np.asarray(both, float)

@@ -71,7 +71,7 @@ class StepMap:
         self.precision, self._linearize = precision, _Linearize(period)
         try:
             program, constants = trace(lambda *settings: _trace_run(make_run(*settings)), *settings)
-            start = program.out_shapes
+            start, constants = program.out_shapes, jax.device_put(constants)
             self.apply = lambda function, settings, *args: _compiled(function, program, constants, settings, *args)
         except jax.errors.JAXTypeError:  # make_run needs a Python number, for `if` or `math.sqrt`
             traced_at = functools.cache(lambda *settings: _trace_run(make_run(*settings)))

@@ -45,7 +45,7 @@ def make_system(loss_fn: LossFn, params: PyTree, k1: Gain, k2: Gain, setpoint: P
         raise TypeError("The paper's flow has a fixed setpoint. For Trailing, use step_stability on cgd.")
     if setpoint is not None:
         check_finite("setpoint", setpoint)
-    return System(trace_loss(loss_fn, params), params, k1, k2, setpoint)
+    return System(jax.device_put(trace_loss(loss_fn, params)), params, k1, k2, setpoint)
 
 
 @jax.jit

@@ -34,6 +34,7 @@ class RunCopy(NamedTuple):
         update, state = trace_update(
             run.optimizer, run.opt_state, params, lambda at: at.keywords(lambda x: loss(x, at.step))
         )
+        loss, update = jax.device_put((loss, update))  # or NumPy data would be copied at every call
         return cls(loss, update, Point(None, state, params, None, step)).evaluated()
 
     def evaluated(self, **changes: Any) -> "RunCopy":
