@@ -44,4 +44,5 @@ def dots(stack: PyTree, other: PyTree) -> jax.Array:
 
 def combine(weights: jax.Array, stack: PyTree) -> PyTree:
     """`weights @ stack`: a vector for 1-D weights, and a stack for 2-D ones."""
-    return jax.tree.map(lambda rows: namespace(rows).tensordot(weights, rows, 1), stack)
+    formula = "i,i...->..." if weights.ndim == 1 else "ji,i...->j..."  # NumPy's `einsum` starts no BLAS threads
+    return jax.tree.map(lambda rows: namespace(rows).einsum(formula, weights, rows), stack)

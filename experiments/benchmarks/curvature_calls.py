@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from jax.flatten_util import ravel_pytree
 from matfree import decomp
 from scipy.sparse.linalg import LinearOperator, eigsh
@@ -18,9 +18,11 @@ from cgd_jax import problems
 from cgd_jax.run import PyTree
 
 WIDTHS = flags.DEFINE_multi_integer("width", [70, 965], "Widths of the two hidden layers.")
+CALLS = flags.DEFINE_multi_string("call", [], "Time only these rows of the table.")
 REPEATS = flags.DEFINE_integer("repeats", 3, "Warm calls.", lower_bound=1)
 
 PRODUCTS, DEPTH, SAMPLES, BATCH = 20, 32, 2, 64
+DENSE_WIDTHS = (2, 32)
 Job = Callable[[PyTree], Any]
 
 
@@ -117,14 +119,14 @@ def measure(name: str, width: int, data: problems.Split) -> dict[str, str]:
         jax.clear_caches()
         first, warm = first_and_warm(functools.partial(call, params), REPEATS.value)
         row[label] = f"{first:.2f} s, {1e3 * warm:.{int(warm < 0.01)}f} ms"
+    logging.info("%s", row)
     return row
 
 
 def main(_: list[str]) -> None:
     data = problems.digits(256)[0]
-    rows = [measure("hessian", width, data) for width in (2, 32)]
-    rows += [measure(name, width, data) for name in list(ours(data))[1:] for width in WIDTHS.value]
-    print_table(rows)
+    widths = {name: DENSE_WIDTHS if name == "hessian" else WIDTHS.value for name in CALLS.value or ours(data)}
+    print_table([measure(name, width, data) for name in widths for width in widths[name]])
 
 
 if __name__ == "__main__":
