@@ -11,15 +11,16 @@ from absl import app, flags, logging
 from jax.flatten_util import ravel_pytree
 from matfree import decomp
 from scipy.sparse.linalg import LinearOperator, eigsh
+from sharpness_peers import flatten
 from timing import first_and_warm, print_table
 
 import cgd_jax
 from cgd_jax import problems
 from cgd_jax.run import PyTree
 
-WIDTHS = flags.DEFINE_multi_integer("width", [70, 965], "Widths of the two hidden layers.")
+WIDTHS = flags.DEFINE_multi_integer("width", [70, 670], "Widths of the two hidden layers.")
 CALLS = flags.DEFINE_multi_string("call", [], "Time only these rows of the table.")
-REPEATS = flags.DEFINE_integer("repeats", 3, "Warm calls.", lower_bound=1)
+REPEATS = flags.DEFINE_integer("repeats", 2, "Warm calls.", lower_bound=1)
 
 PRODUCTS, DEPTH, SAMPLES, BATCH = 20, 32, 2, 64
 DENSE_WIDTHS = (2, 32)
@@ -59,22 +60,21 @@ def ours(data: problems.Split) -> dict[str, Job]:
 
 
 def by_hand(data: problems.Split, params: PyTree) -> dict[str, Job]:
-    """Each on the flat vector, which is made beforehand."""
+    """Each on a flat vector, which is made beforehand, and with a faster flattening than `ravel_pytree`."""
     flat, unravel = ravel_pytree(params)
     batches = [jax.tree.map(lambda x, i=i: x[i : i + BATCH], data) for i in range(0, len(data.x), BATCH)]
 
-    def loss(x: jax.Array, batch: problems.Split = data) -> jax.Array:
-        return batch_loss(unravel(x), batch)
+    whole = functools.partial(batch_loss, batch=data)
 
     @jax.jit
     def hessian(x: jax.Array, v: jax.Array, batch: problems.Split = data) -> jax.Array:
-        return jax.jvp(jax.grad(functools.partial(loss, batch=batch)), (x,), (v,))[1]
+        return flatten(jax.jvp(jax.grad(functools.partial(batch_loss, batch=batch)), (unravel(x),), (unravel(v),))[1])
 
     @jax.jit
     def gauss_newton(x: jax.Array, v: jax.Array) -> jax.Array:
-        outputs, forward = jax.linearize(lambda x: problems.mlp(unravel(x), data.x), x)
-        curved = jax.jvp(jax.grad(lambda y: criterion(y, data)), (outputs,), (forward(v),))[1]
-        return jax.linear_transpose(forward, x)(curved)[0]
+        outputs, forward = jax.linearize(lambda p: problems.mlp(p, data.x), unravel(x))
+        curved = jax.jvp(jax.grad(lambda y: criterion(y, data)), (outputs,), (forward(unravel(v)),))[1]
+        return flatten(jax.linear_transpose(forward, params)(curved))
 
     def batched(x: jax.Array, v: np.ndarray) -> Any:
         return sum(np.asarray(hessian(x, v, batch)) for batch in batches) / len(batches)
@@ -86,13 +86,17 @@ def by_hand(data: problems.Split, params: PyTree) -> dict[str, Job]:
     def over_signs(sample: Callable[[Job, jax.Array], Any], count: int) -> Job:
         @jax.jit
         def job(x: jax.Array) -> Any:
-            product = jax.linearize(jax.grad(loss), x)[1]
+            linear = jax.linearize(jax.grad(whole), unravel(x))[1]
+
+            def product(v: jax.Array) -> jax.Array:
+                return flatten(linear(unravel(v)))
+
             keys = jax.random.split(jax.random.key(0), count)
             return jax.lax.map(lambda key: sample(product, jax.random.rademacher(key, x.shape, x.dtype)), keys)
 
         return lambda _: job(flat)
 
-    tridiagonalize, dense = decomp.tridiag_sym(DEPTH, reortho="none"), jax.jit(jax.hessian(loss))
+    tridiagonalize, dense = decomp.tridiag_sym(DEPTH, reortho="none"), jax.jit(jax.hessian(lambda x: whole(unravel(x))))
     return {
         "hessian": lambda _: dense(flat),
         "hessian_operator": lambda _: powers(functools.partial(hessian, flat), flat),
