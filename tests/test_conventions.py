@@ -70,7 +70,9 @@ def test_what_is_no_count_is_refused(value, cause):
     [
         lambda: cgd_jax.critical_learning_rate(optax.adam, loss, LIKE),
         lambda: cgd_jax.sharpness(lambda x: jnp.linalg.norm(x) ** 2, 0 * LIKE),
-        lambda: cgd_jax.preconditioned_sharpness(loss, LIKE, (sign := optax.sign_sgd(0.1)), sign.init(LIKE), threshold=20.0),
+        lambda: cgd_jax.preconditioned_sharpness(
+            loss, LIKE, (sign := optax.sign_sgd(0.1)), sign.init(LIKE), threshold=20.0
+        ),
         lambda: cgd_jax.find_boundary(make_run, "eta", (0.1, 0.2), 200).low,
     ],
     ids=["critical_learning_rate", "sharpness", "preconditioned_sharpness", "find_boundary"],
