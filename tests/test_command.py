@@ -158,7 +158,7 @@ def test_stability_of_a_users_run_is_judged_at_the_point_asked_for(command, at, 
 
 def test_stability_examines_the_minimum_that_the_run_reaches_or_else_finds_one(command):
     assert 1.1 * float(answers(command("stability --problem=diagonal")[1])["sharpness"]) == pytest.approx(1.988, 1e-3)
-    found = answers(command("stability --problem=user_model:make_run --rate_name=lr --set=lr=0.6")[1])
+    found = answers(command("stability --problem=user_model:make_run --set=lr=0.6")[1])
     assert found["point"].startswith("where L-BFGS stops, from the start")
     assert found["verdict"].startswith("unstable")
 
@@ -193,7 +193,7 @@ def test_stability_examines_the_minimum_that_the_run_reaches_or_else_finds_one(c
         ("sweep --problem=user_model:make_run --axis=curvature=1", "needs a value for lr"),
         ("sweep --problem=user_model:make_run --axis=width=1,2 --set=lr=0.1", "--static"),
         ("sweep --problem=user_model:broken --axis=eta=1", "KeyError at "),
-        ("stability --problem=user_model:make_run --set=lr=0.1", "--rate_name"),
+        ("stability --problem=user_model:make_run --set=lr=0.1 --rate_name=rate", "no setting 'rate'"),
         ("plot absent.nc", "absent.nc"),
         ("plot user_model.py", "not a NetCDF-4 file"),
     ],

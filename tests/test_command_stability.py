@@ -34,5 +34,6 @@ def test_a_minibatch_run_gets_its_readings_and_its_sharpest_leaf(tmp_path, monke
     (tmp_path / "model.py").write_text(MODEL)
     found = report(f"--problem={tmp_path}/model.py:make_run --set=eta={rate}", capsys)
     assert found["diagnosis"] == verdict
+    assert "verdict" not in found
     assert found["critical mode"].endswith("% sharp")
     assert float(found["step ratio"]) == pytest.approx(rate * 17 / 2, rel=0.15)

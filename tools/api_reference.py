@@ -21,6 +21,7 @@ TOPICS = {
     "diagonal": "The diagonal network",
     "problems": "Built-in problems",
     "plots": "Plots",
+    "inconclusive": "Failure",
 }
 
 
@@ -59,6 +60,8 @@ def entry(name: str, value: Any) -> str:
         return f"### {name}\n\nA {type(value).__name__} of {items}."
     if isinstance(value, enum.EnumType):
         summary = "Members: " + ", ".join(f"`{member}`" for member in value.__members__) + "."
+    elif isinstance(value, type) and issubclass(value, Warning):
+        summary = f"A `{value.__bases__[0].__name__}`."
     else:
         summary = f"```text\n{signature(name, value)}\n```"
     return f"### {name}\n\n{summary}\n\n{markdown(inspect.getdoc(value) or '')}".rstrip()

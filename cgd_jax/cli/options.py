@@ -8,6 +8,7 @@ from absl import flags
 from cgd_jax.cli.counts import define_count
 from cgd_jax.cli.flagfiles import expanded
 
+RATE_NAMES = ("eta", "learning_rate", "lr")
 COMMANDS = {
     "sweep": (
         "Run a problem over a grid, write the result and a map, and count the outcomes.",
@@ -132,4 +133,5 @@ def _define_stability(options: flags.FlagValues) -> None:
         options,
     )
     define_count("steps", 1000, "The most steps to the minimum or the end.", options=options)
-    flags.DEFINE_string("rate_name", "eta", "The setting that is the learning rate.", options)
+    guessed = ", ".join(RATE_NAMES)
+    flags.DEFINE_string("rate_name", None, f"The setting that is the learning rate, if not one of {guessed}.", options)

@@ -10,6 +10,7 @@ import numpy as np
 import scipy.optimize
 from absl import flags
 
+from cgd_jax.cli.options import RATE_NAMES
 from cgd_jax.cli.problem import Problem, load_problem
 from cgd_jax.curvature.spectrum import sharpness
 from cgd_jax.gains import MatrixGain
@@ -28,9 +29,8 @@ from cgd_jax.trees import flatten_on_host, unflatten
 
 def execute(options: flags.FlagValues) -> None:
     problem = load_problem(options)
-    if options.rate_name not in problem.settings:
-        raise ValueError(f"{options.problem} has no setting {options.rate_name!r}. Name its rate with --rate_name.")
-    rate = problem.settings[options.rate_name]
+    rate_name = _rate_name(options, problem)
+    rate = problem.settings[rate_name]
     run, place = _point(options, problem)
     loss_fn = run.value_fn()
     if not np.isfinite(loss := float(loss_fn(run.params))):
@@ -39,7 +39,7 @@ def execute(options: flags.FlagValues) -> None:
     def critical_rate() -> str:
         with warnings.catch_warnings(action="ignore", category=InconclusiveWarning):  # It repeats the reason.
             critical = critical_learning_rate(
-                lambda rate: problem.make_run(**{options.rate_name: rate}).optimizer, loss_fn, run.params
+                lambda rate: problem.make_run(**{rate_name: rate}).optimizer, loss_fn, run.params
             )
         return f"{critical:.6g}\n{critical.reason}"
 
@@ -58,8 +58,19 @@ def execute(options: flags.FlagValues) -> None:
     print(diagnose(run, learning_rate=rate if rate > 0 else None), flush=True)
     _report("sharpness", lambda: f"{sharpness(loss_fn, run.params):.6g}")
     _report("critical rate", critical_rate)
-    _report("verdict", verdict)
-    _report("gains", gains)
+    if run.batch_fn is None:  # Both are about an equilibrium, and minibatches have none.
+        _report("verdict", verdict)
+        _report("gains", gains)
+
+
+def _rate_name(options: flags.FlagValues, problem: Problem) -> str:
+    names = [options.rate_name] if options.rate_name else RATE_NAMES
+    for name in names:
+        if name in problem.settings:
+            return name
+    raise ValueError(
+        f"{options.problem} has no setting {' or '.join(map(repr, names))}. Name its rate with --rate_name."
+    )
 
 
 def _report(name: str, answer: Callable[[], str]) -> None:
