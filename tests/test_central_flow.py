@@ -21,6 +21,7 @@ def flow_on_a_matrix(push, start, steps, rate=1.0):
     return history, unpack(final["A"])
 
 
+@pytest.mark.full
 def test_the_oscillation_takes_the_covariance_that_balances_the_sharpening():
     # The balance is Σ = 2·push wherever that is positive. The third direction flattens, and the fourth never arrives.
     rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(4, 4)))[0]
@@ -34,6 +35,7 @@ def test_the_oscillation_takes_the_covariance_that_balances_the_sharpening():
     assert history.loss.dtype == matrix.dtype == np.float32
 
 
+@pytest.mark.full
 def test_the_oscillation_grows_from_rounding_errors_as_gradient_descents_does(dtype):
     loss, start = lambda p: p[1] * (p[0] - 1) ** 2 / 2 - 0.002 * p[1], jnp.array([1.0, 1.9])
     flow, _ = central_flow(loss, start, 1.0, 300)
@@ -93,6 +95,7 @@ def test_it_ends_on_the_diagonal_network_s_error_floor_and_below_the_edge_it_is_
     assert history.amplitude.max() == 0
 
 
+@pytest.mark.full
 def test_where_gradient_descent_diverges_or_leaps_it_predicts_nothing():
     with pytest.warns(cgd_jax.InconclusiveWarning, match="NaN from step 0: nothing holds"):
         history, final = central_flow(lambda x: x**2, jnp.bfloat16(1), 1.02, 40)
@@ -102,6 +105,7 @@ def test_where_gradient_descent_diverges_or_leaps_it_predicts_nothing():
     assert np.isnan(history.amplitude[0]) and history.sharpness[-1].item() == pytest.approx(2, rel=1e-3)
 
 
+@pytest.mark.full
 def test_the_complementarity_solver_finds_planted_solutions(dtype):
     rng, solve = np.random.default_rng(0), jax.jit(lambda a, B, guess: Complementarity.of(B).solve(a, guess))
     for rank in [0, 1, 2, 3, 4] * 4:

@@ -156,6 +156,7 @@ def test_stability_of_a_users_run_is_judged_at_the_point_asked_for(command, at, 
     assert found["verdict"].startswith(verdict)
 
 
+@pytest.mark.full
 def test_stability_examines_the_minimum_that_the_run_reaches_or_else_finds_one(command):
     assert 1.1 * float(answers(command("stability --problem=diagonal")[1])["sharpness"]) == pytest.approx(1.988, 1e-3)
     found = answers(command("stability --problem=user_model:make_run --set=lr=0.6")[1])

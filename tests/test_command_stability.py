@@ -28,6 +28,7 @@ def test_the_edge_ratio_agrees_with_the_critical_rate(capsys):
     assert found["edge ratio"] == "1.2. It would be 1 at a rate of 0.5, 0.833 times the present rate."
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("rate", "verdict"), [(0.01, "stable"), (0.2, "unstable")])
 def test_a_minibatch_run_gets_its_readings_and_its_sharpest_leaf(tmp_path, monkeypatch, capsys, rate, verdict):
     monkeypatch.setattr(sys, "path", list(sys.path))

@@ -90,6 +90,7 @@ def test_a_good_start_saves_products():
     assert warm.converged and warm.hvps < 0.7 * cold.hvps
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("paths", [("host", "host"), ("davidson", "compiled")], ids=["host", "compiled"])
 def test_random_spectra_match_numpy(paths, dtype):
     rng = np.random.default_rng(0)
@@ -170,6 +171,7 @@ def test_sharpness_holds_a_few_copies_of_the_parameters():
     assert program.memory_analysis().temp_size_in_bytes < 8 * (2 * 500 * 500 * 4)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("size", [4, N])
 def test_the_gradient_of_the_sharpness_in_parameters_and_in_data(size, dtype):
     rng = np.random.default_rng(0)

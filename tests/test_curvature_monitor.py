@@ -56,6 +56,7 @@ def test_a_factorisations_top_eigenvalue_is_seen_as_it_rises_from_the_bottom(k):
     np.testing.assert_allclose(found.eigenvalues, values[:, : -k - 1 : -1], rtol=1e-3)
 
 
+@pytest.mark.full
 @modes
 def test_no_uncoupled_eigenvalue_is_missed_at_any_speed_and_a_bad_batch_is_survived(k, dtype):
     rng, runs = np.random.default_rng(0), []

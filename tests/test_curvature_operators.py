@@ -47,6 +47,7 @@ def case(request, matrices):
     ]
 
 
+@pytest.mark.full
 def test_an_operator_is_its_matrix_and_can_be_an_argument_of_jit(case):
     matvec, matrix = case
     image = jax.jit(lambda matvec, vector: matvec(vector))(matvec, PARAMS)

@@ -130,6 +130,7 @@ def test_the_lyapunov_exponent_of_chaos_is_the_mean_log_slope_of_the_map():
     assert float(result.lyapunov) == pytest.approx(np.mean(logs), abs=0.01)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("axis", [{"alpha": np.geomspace(1e-20, 1, 30)}, {"x": np.linspace(0, 1.5, 30)}])
 def test_float32_labels_are_right_or_undecided(axis):
     grid = {**axis, "eta": np.linspace(0.02, 2.3, 130)}

@@ -69,6 +69,7 @@ def test_the_one_sample_peak_is_that_of_the_dense_hessian():
             assert_sharpness_is_tracked(result, np.array([[1, x]]), np.ones(1), steps)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("design", ["gaussian", "orthogonal groups"])
 def test_many_samples_match_a_numpy_loop_with_the_dense_hessian(design):
     for seed in range(3):

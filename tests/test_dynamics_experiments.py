@@ -45,6 +45,7 @@ def test_periods_double_at_the_published_points(load):
     assert found["period 4"] < found["period 8"] < found["chaos"] < 1.31
 
 
+@pytest.mark.full
 def test_sam_s_edge_and_its_unnormalised_critical_rate_are_the_published_ones(load):
     script, radii = load("dynamics_sam"), np.array([0.01, 0.3, 5.0])
     np.testing.assert_allclose(script.first_rise(0.3, radii, normalized=True), script.edge(0.3, radii, 1), rtol=1e-3)

@@ -86,6 +86,7 @@ def test_it_works_without_jit_in_a_chain_and_ignores_unknown_keywords(tx, moved)
     np.testing.assert_allclose(x + update, moved, atol=1e-6)
 
 
+@pytest.mark.full
 def test_a_scan_agrees_with_a_jitted_loop_that_donates_its_buffers(tx):
     start = lambda: {"a": jnp.array([2.0, -1.0]), "b": (jnp.ones((2, 2)),)}
     scanned, _ = jax.lax.scan(lambda carry, _: (step(tx, *carry), None), (start(), tx.init(start())), length=3)

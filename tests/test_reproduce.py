@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from cgd_jax import load_result
 
@@ -15,6 +16,7 @@ def run(*command):
     return subprocess.run([sys.executable, *command], capture_output=True, encoding="utf-8")
 
 
+@pytest.mark.full
 def test_an_experiment_stores_its_figure_data_and_flags_and_keeps_them_from_other_flags(tmp_path):
     done = run(EXPERIMENTS / "reproduce.py", "--only=cgd_figure3", f"--out_dir={tmp_path}")
     assert done.returncode == 0, done.stdout

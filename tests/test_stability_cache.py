@@ -40,6 +40,7 @@ CALLS = {
 }
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", CALLS)
 def test_a_new_lambda_with_new_data_compiles_nothing_and_gets_its_own_answer(name, caplog):
     def answer(curvatures):

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 SCRIPT = """
 import jax
 jax.config.update("jax_num_cpu_devices", 2)
@@ -19,6 +21,7 @@ print(cgd_jax.critical_learning_rate(optax.sgd, loss, params))
 """
 
 
+@pytest.mark.full
 def test_an_explicit_mesh_changes_no_answer():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -73,6 +73,7 @@ def test_adam_has_the_ratio_of_its_preconditioner_without_its_frozen_leaves(firs
     assert found.shares == {"sharp": 0, "flat": pytest.approx(1)}
 
 
+@pytest.mark.full
 def test_a_large_model_with_unused_rows_and_active_clipping_matches_the_dense_matrix():
     rng = np.random.default_rng(0)
     root, nu = rng.normal(size=(60, 60)) / 8, rng.lognormal(sigma=3, size=60) + 1

@@ -38,6 +38,7 @@ def test_the_preconditioner_is_what_the_next_step_divides_by(optimizer):
     assert found == pytest.approx(np.linalg.eigvals(matrix / diagonal[:, None]).real.max(), rel=2e-3)
 
 
+@pytest.mark.full
 def test_momentum_and_weight_decay_are_the_thresholds_and_not_the_preconditioners(dtype):
     optimizer, x = optax.adamw(0.1, weight_decay=2.0), jnp.full(100, 2.0)
     curvatures = jnp.linspace(1, 6, 100)

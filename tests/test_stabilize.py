@@ -112,6 +112,7 @@ def test_a_lasso_ends_about_as_near_as_plain_sgd_and_does_not_jam():
     assert ours[2] < 0.02
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("memory", [0, 4])
 def test_weight_decay_outside_the_loss_gives_the_ridge_solution_and_the_run_stays_there(memory):
     base = lambda rate: optax.chain(optax.add_decayed_weights(0.3), optax.sgd(rate))
@@ -195,6 +196,7 @@ def test_a_sweep_converges_at_every_rate():
     assert (result.repaired > 0).values.tolist() == [False, True, True]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("form", ["tree", "dictionaries", "leaves", "wrapped"])
 def test_a_plain_optimisers_run_is_continued_from_its_restored_state(form):
     base, x = optax.adamw(optax.linear_schedule(0.01, 0.0, 10)), {"w": jnp.array([1.0, 2.0])}
@@ -210,6 +212,7 @@ def test_a_plain_optimisers_run_is_continued_from_its_restored_state(form):
     np.testing.assert_array_equal(ours["w"], base.update(grads, state, x)[0]["w"])
 
 
+@pytest.mark.full
 def test_a_state_saved_by_the_release_carries_over():
     saved = serialization.msgpack_restore((Path(__file__).parent / "data/stabilize_state_0.1.0.msgpack").read_bytes())
     tx = stabilize(optax.chain(optax.clip_by_global_norm(10.0), optax.adam(100.0)))

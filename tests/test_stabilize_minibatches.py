@@ -85,6 +85,7 @@ def test_a_spike_is_cut_and_control_is_handed_back_as_it_ends(length):
     assert distance(ends[1], ends[0]) < 0.01
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("base", ["momentum", "adam"])
 def test_huge_gradients_leave_no_trace_in_the_base_unless_they_last(base):
     def make_run(length):
@@ -98,6 +99,7 @@ def test_huge_gradients_leave_no_trace_in_the_base_unless_they_last(base):
     assert distance(ends[1:3], ends[0]).max() < 0.01
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("start", "largest"), [(0.0, 500.0), (1.0, 1e4)])
 def test_a_constant_in_the_loss_does_not_loosen_the_limit(start, largest):
     def make_run(constant):

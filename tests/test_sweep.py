@@ -65,6 +65,7 @@ def test_results_do_not_depend_on_tile_size_cell_order_or_neighbours(float64):
     xr.testing.assert_identical(sweep(diagonal, few, 600), whole.sel(few))
 
 
+@pytest.mark.full
 def test_minibatch_cells_match_their_own_trajectories(float64):
     result = sweep(network, {"eta": [0.01, 0.03, 1e300], "seed": [0, 7]}, 110, tile_size=2)
     history, _ = trajectory(network(0.03, 7), 110)

@@ -113,6 +113,7 @@ def ends_of(loss, start, backend):
     return sweep(make_run, {"eta": [0.01, 0.1]}, 10, observe=observe, backend=backend).end
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("seed", range(6))
 def test_the_back_ends_agree_on_random_programs(seed, used):
     with jax.enable_x64(seed % 2):

@@ -83,6 +83,7 @@ def long_runs(make_run):
         return jax.device_get(jax.jit(jax.vmap(path))(jnp.arange(PROBLEMS, dtype=jnp.int32)))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("make_run", [stiff, flat, noisy, chaotic])
 def test_no_label_is_contradicted_by_a_much_longer_run(dtype, make_run):
     grid = {"problem": np.arange(PROBLEMS, dtype=np.uint32)}

@@ -72,10 +72,12 @@ def test_unequal_hosts_far_apart_in_time_each_return_the_result_of_one_device(la
     assert "not a checkpoint" in (tmp_path / "1.nc.error").read_text()
 
 
+@pytest.mark.full
 def test_a_sweep_under_a_mesh_equals_one_without(launch):
     assert launch(2, meshes=True).wait(300) == 0
 
 
+@pytest.mark.full
 def test_a_sweep_resumes_after_kills_and_on_other_devices(launch, tmp_path):
     folder, steps = tmp_path / "progress", 400_000
     options = {"steps": steps, "checkpoint": folder, "out": tmp_path / "result.nc"}
@@ -102,6 +104,7 @@ def resident(monkeypatch):
     return lambda: monkeypatch.setattr(engine, "choose_layout", on_device)
 
 
+@pytest.mark.full
 def test_blocks_on_a_device_give_the_same_result_and_resume(resident, tmp_path, monkeypatch):
     grid = {"eta": np.linspace(0.05, 0.65, 25), "k": np.linspace(0, 0.2, 9), "optimizer": ["cgd"]}
     expected = sweep(descent, grid, 1000)

@@ -56,6 +56,7 @@ def test_tiny_gradients_keep_their_norm():
     np.testing.assert_allclose(history.grad_norm, [5e-25], rtol=1e-6)
 
 
+@pytest.mark.full
 def test_an_equinox_model_trains_once_it_is_partitioned():
     model = eqx.nn.MLP(2, "scalar", 4, 1, key=jax.random.key(0))
     with pytest.raises(TypeError, match=r"activation.*partition"):
