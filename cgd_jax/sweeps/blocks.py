@@ -114,7 +114,8 @@ class Block:
             ring = np.asarray(log.ring(self.running.carry))[: self.running.count]
             slots = np.asarray(self.slots)[: self.running.count]
             rows = slice(-(-first // log.every), -(-self.step // log.every))
-            self.outputs[name][slots, rows] = ring.take(np.arange(rows.start, rows.stop), 1, mode="wrap")
+            # Not `take(mode="wrap")`, which wraps by repeated subtraction, and so slows down as the run goes on.
+            self.outputs[name][slots, rows] = ring.take(np.arange(rows.start, rows.stop) % ring.shape[1], 1)
 
     def _report(self) -> None:
         cells = self.everyone.with_state(self.aside)
