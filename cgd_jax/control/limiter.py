@@ -23,10 +23,13 @@ TRUST_GAIN = 15  # on the agreement, which is near 0 at the best rate and near â
 MIN_TRUST = 0.25  # without a least value, a run that had overshot could never come back
 GROWTH = 0.15  # the share of the weights' growth that counts as size. With all, a large rate would raise its own limit
 SIZE_PER_LOSS = 4  # in a freshly initialised network. Weights that start near zero are given this size
+MAX_SIZE_PER_LOSS = 12  # the most that small networks sustain. A pretrained encoder reaches 300
 NEAR_ZERO = 0.05  # the size per loss below which weights are near zero. Small weights above it still work as a scale
 FIRST_GAIN = 1e-4  # the share of the loss that a step is assumed to gain at first. Float32 hardly resolves less
 SPIKE = 5  # neither noise nor a schedule makes a step this many times longer than all recent ones
 SPAN = 4  # long-term means cover the last 1 / SPAN of the run, so that they suit a run of any length
+
+_STACKED_UP_TO = 2**16  # entries in a leaf. One stacked sum is the faster only while its seven copies fit the cache
 
 
 class Scalars(NamedTuple):
@@ -37,6 +40,8 @@ class Scalars(NamedTuple):
     longest_step: jax.Array  # among recent ones, over the size
     largest_grad_square: jax.Array
     largest_gain: jax.Array
+    mean_size: jax.Array
+    largest_loss: jax.Array  # the most that there is to gain. Infinite if zero is not the floor
     near_zero: jax.Array  # from 0 for an ordinary initialisation to 1 for weights that start at zero
     first_step: jax.Array  # over the size
     first_size: jax.Array
@@ -84,6 +89,7 @@ def limit(state: LimiterState, point: Point, step: PyTree) -> tuple[LimiterState
     start = optax.tree.where(first, point.params, state.start)
     sums = _sums(point, step, extend_path(state.path, step), start, last.near_zero)
     size, now = _size(sums, point.value, last, t)
+    size, now, eased = _cap_size(size, point.value, now, t)
     cut, longest_step = _cut_spike(sums.step / size, last, t)
     now = now._replace(
         agreement=last.agreement + SPAN / (t + SPAN) * (sums.gain / size - last.agreement),
@@ -91,7 +97,7 @@ def limit(state: LimiterState, point: Point, step: PyTree) -> tuple[LimiterState
         largest_grad_square=jnp.maximum(t / (t + SPAN) * last.largest_grad_square, sums.grad_square),
         first_step=jnp.where(first, sums.step / size, last.first_step),
     )
-    scale = _next_scale(now, t, travel=sums.path / size, step=sums.step / size)
+    scale = _next_scale(now, t, eased, travel=sums.path / size, step=sums.step / size)
     packed = jnp.stack(now._replace(scale=jnp.where(cut < 1, last.scale, scale)))
     path = extend_path(state.path, scaled(cut, step))
     return LimiterState(start, path, optax.safe_increment(state.steps), packed), cut, sums
@@ -106,13 +112,13 @@ def is_outlier(sums: Sums, last: LimiterState) -> jax.Array:
 
 
 def _sums(point: Point, step: PyTree, path: PyTree, start: PyTree, near_zero: jax.Array) -> Sums:
-    """One stacked reduction for each leaf: separate ones are slower."""
-
     def of_leaf(*leaves: jax.Array) -> jax.Array:
         g, x, p, m, x0 = (jnp.asarray(leaf, point.value.dtype) for leaf in leaves)
         initial = jnp.maximum(jnp.abs(x0), near_zero * jnp.abs(x))  # weights that start near zero have to grow
         weight = GROWTH * jnp.abs(x) + (1 - GROWTH) * initial
         terms = Sums(jnp.abs(g) * weight, jnp.abs(g * p), jnp.abs(g * m), g * (x0 - x), g * g, p * p, (x - x0) ** 2)
+        if g.size > _STACKED_UP_TO:
+            return jnp.stack([term.sum() for term in terms])
         return jnp.stack(terms).sum(axis=range(1, g.ndim + 1))
 
     parts = jax.tree.leaves(jax.tree.map(of_leaf, point.grad, point.params, step, path, start))
@@ -136,6 +142,24 @@ def _size(sums: Sums, loss: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax
     return size + SIZE_PER_LOSS * near_zero * jnp.minimum(jnp.abs(loss), reducible), now
 
 
+def _cap_size(size: jax.Array, loss: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax.Array, Scalars, jax.Array]:
+    """The size that counts, the new scalars, and the factor by which this step has raised the cap.
+
+    In a large or pretrained network, a small relative change of the weights can change the loss by far more than
+    there is to gain. So, as in Polyak's step size, the loss bounds the step. It stops doing so once the run shows that
+    zero is not the loss's floor, by passing it or by gaining more than the whole loss.
+    """
+    mean_size = last.mean_size + SPAN / (t + SPAN) * (size - last.mean_size)
+
+    def share(largest_loss: jax.Array) -> jax.Array:
+        return jnp.minimum(MAX_SIZE_PER_LOSS * largest_loss / mean_size, 1)
+
+    before, largest = share(last.largest_loss), jnp.maximum(last.largest_loss, loss)
+    largest = jnp.where((loss > 0) & (last.agreement * before * last.mean_size < largest), largest, jnp.inf)
+    now = last._replace(mean_size=mean_size, largest_loss=largest)
+    return share(largest) * size, now, jnp.where(t == 0, 1, share(largest) / before)
+
+
 def _cut_spike(step: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The factor that cuts an outlying step to the usual length, and the new `longest_step`.
 
@@ -147,7 +171,7 @@ def _cut_spike(step: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax.Array,
     return computed_once(jnp.where(spike, usual / step, 1)), longest
 
 
-def _next_scale(now: Scalars, t: jax.Array, travel: jax.Array, step: jax.Array) -> jax.Array:
+def _next_scale(now: Scalars, t: jax.Array, eased: jax.Array, travel: jax.Array, step: jax.Array) -> jax.Array:
     """`travel` and `step` are the lengths of the base's path and of its step, over the size."""
     trust, warmed = jnp.maximum(1 + TRUST_GAIN * now.agreement, MIN_TRUST), (t + 1) / (t + 1 + WARM_UP)
     target = TARGET * typical_travel(t) * trust
@@ -161,5 +185,5 @@ def _next_scale(now: Scalars, t: jax.Array, travel: jax.Array, step: jax.Array) 
     growth = jnp.where(now.scale * step > jnp.finfo(t.dtype).eps, trust / 2, 0)
     # A step is longer than the path if each undoes the last.
     oscillation = jnp.where((now.scale < 1) & (step > travel), jnp.minimum(step / travel - 1, 1), 0)
-    highest = now.scale * (1 + 1 / (t + WINDOW)) ** (growth + WINDOW * ((1 - warmed) ** 2 - oscillation))
+    highest = eased * now.scale * (1 + 1 / (t + WINDOW)) ** (growth + WINDOW * ((1 - warmed) ** 2 - oscillation))
     return jnp.clip(jnp.fmin(wanted, highest), jnp.finfo(t.dtype).tiny, 1)
