@@ -25,7 +25,7 @@ def report(line, capsys):
 def test_the_edge_ratio_agrees_with_the_critical_rate(capsys):
     found = report("--problem=ellipse --set=eta=0.6", capsys)
     assert (found["diagnosis"], found["critical rate"]) == ("unstable", "0.5")
-    assert found["edge ratio"] == "1.2. It would be 1 at a rate of 0.5, 0.833 times the present rate."
+    assert found["edge ratio"] == "1.2. It would be 1 at 0.833 times the rate: 0.5 in place of 0.6."
 
 
 @pytest.mark.full

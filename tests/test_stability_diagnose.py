@@ -9,7 +9,7 @@ import optax
 import pytest
 from all_optimizers import OPTIMIZERS, REFUSED
 
-from cgd_jax import Run, Trailing, cgd, diagnose, trajectory
+from cgd_jax import Diagnosis, Run, Trailing, cgd, diagnose, trajectory
 
 START = {"sharp": 1.0, "flat": 1.0}
 bowl = lambda p: 2 * p["sharp"] ** 2 + p["flat"] ** 2 / 2
@@ -228,3 +228,19 @@ def test_bad_input_is_named():
     for options in ({"learning_rate": 0.0}, {"learning_rate": abs}, {"trial_steps": 3}, {"max_hvps": 0}):
         with pytest.raises(ValueError, match=next(iter(options))):
             diagnose(run, **options)
+
+
+def test_the_report_of_a_deep_model_sums_its_leaves_by_module():
+    blocks = {f"encoder.layer.{i}.{leaf}": share for i, share in enumerate([0.2, 0.15, 0.05]) for leaf in "wb"}
+    found = Diagnosis("stable", "", blocks | {"head": {"w": 0.12, "b": 0.03}, "encoder": 0.05})
+    expected = {"encoder.layer.0": 0.4, "encoder.layer.1": 0.3, "head": 0.15, "encoder.layer.2": 0.1, "encoder": 0.05}
+    assert list(found.module_shares) == list(expected) and found.module_shares == pytest.approx(expected)
+    assert "  40% encoder.layer.0\n" in str(found)
+
+
+@pytest.mark.parametrize(("offset", "verdict"), [(0.0, "unstable"), (10.0, "marginal")])
+def test_long_steps_that_have_learnt_nothing_are_an_alarm(offset, verdict):
+    noise = lambda key, _: jax.random.normal(key, (50,))
+    run = Run(lambda w, x: jnp.sum((w - offset - x) ** 2) / 2, jnp.full(50, offset), optax.sgd(1.2), batch_fn=noise)
+    found = diagnose(trajectory(run, 40)[1])
+    assert (found.verdict, found.step_ratio) == (verdict, pytest.approx(0.6, rel=1e-3))

@@ -110,6 +110,19 @@ def test_a_constant_in_the_loss_does_not_loosen_the_limit(start, largest):
     assert excess.max() < 1.5  # plain Adam at this rate gives 150
 
 
+def test_weights_that_are_large_and_nearly_right_are_limited_by_the_loss_unless_it_is_no_measure():
+    def make_run(case):
+        def loss(w, rows):  # A surrogate, such as a policy gradient's, has any value.
+            value = least_squares(w - 300, rows)
+            return value - case[1] * jax.lax.stop_gradient(value) + case[2]
+
+        return Run(loss, jnp.full(12, 300.0), stabilize(optax.adam(case[0]), memory=0), batch_fn=eight_rows)
+
+    ends, _ = train(make_run, [(3.0, 0, 0), (0.02, 1, 0), (0.02, 1, 1e-6), (0.02, 1, -1)], 1000)
+    excess = jax.vmap(least_squares)(ends - 300) / least_squares(SOLUTION)
+    assert excess[0] < 15 and excess[1:].max() < 1.1  # plain Adam gives 150 and 1.05
+
+
 @pytest.mark.full
 def test_a_small_model_is_tried_only_now_and_then_and_never_reset():
     def make_run(memory):

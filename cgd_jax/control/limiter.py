@@ -152,7 +152,8 @@ def _cap_size(size: jax.Array, loss: jax.Array, last: Scalars, t: jax.Array) -> 
     mean_size = last.mean_size + SPAN / (t + SPAN) * (size - last.mean_size)
 
     def share(largest_loss: jax.Array) -> jax.Array:
-        return jnp.minimum(MAX_SIZE_PER_LOSS * largest_loss / mean_size, 1)
+        # With less, the steps could be lost in rounding, and so never show that there is more to gain.
+        return jnp.clip(MAX_SIZE_PER_LOSS * largest_loss / mean_size, jnp.finfo(size.dtype).eps ** 0.5, 1)
 
     before, largest = share(last.largest_loss), jnp.maximum(last.largest_loss, loss)
     largest = jnp.where((loss > 0) & (last.agreement * before * last.mean_size < largest), largest, jnp.inf)

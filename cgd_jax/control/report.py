@@ -34,7 +34,7 @@ class Decision(NamedTuple):
 
 
 class StabilizeReport(NamedTuple):
-    """What `stabilize` has done so far, as scalar arrays.
+    """What `stabilize` has done so far, as scalar arrays. It prints as a sentence or two.
 
     Attributes:
         steps: Calls of `update`.
@@ -71,6 +71,15 @@ class StabilizeReport(NamedTuple):
     def why(self) -> str:
         """One of "none", "bad_batch", "overshoot", "spike" and "travel". Not for use inside `jit`."""
         return Reason(int(self.reason)).name
+
+    def __str__(self) -> str:
+        if isinstance(self.reason, jax.core.Tracer) or jnp.ndim(self.reason):
+            return repr(self)
+        cause = f" It last stepped in at step {self.stepped_in_at}, for {self.why}." if self.reason else ""
+        return (
+            f"stabilize changed {self.repaired} of {self.steps} steps, and skipped {self.skipped}.{cause}\n"
+            f"The last was at {self.scale:.3g} times the base's rate."
+        )
 
 
 class PackedReport(NamedTuple):

@@ -101,6 +101,9 @@ def stabilize_report(opt_state: optax.OptState) -> StabilizeReport:
         >>> report = cgd_jax.stabilize_report(cgd_jax.trajectory(run, steps=1)[1].opt_state)
         >>> print(report.why, report.stepped_in_at, report.curvature, report.effective_rate)
         overshoot 0 4.0 0.25
+        >>> print(report)
+        stabilize changed 1 of 1 steps, and skipped 0. It last stepped in at step 0, for overshoot.
+        The last was at 0.125 times the base's rate.
     """
     nodes = jax.tree.leaves(opt_state, is_leaf=lambda node: isinstance(node, PackedReport))
     reports = [node.unpacked for node in nodes if isinstance(node, PackedReport)]

@@ -48,6 +48,7 @@ IDLE = Judgement(
     "The optimiser takes no step downhill from here. Is the rate zero or negative, or is every parameter frozen?",
 )
 _INFLATED = "The weights are too large: halving them all lowers the loss."
+_NO_BETTER = "The loss is no lower than with all weights zero."
 _DAMAGED_OR_SLOW = (
     "The steps are small now. If the loss has jumped or stalled, earlier steps were too long and did harm: "
     "start again with a lower rate. If it is falling steadily, the run is only slow."
@@ -93,13 +94,17 @@ def _judge_minibatches(edge_ratio: float, trials: Trials, step: int, scaling: Ca
         _INFLATED: inflated and travel > _INFLATING_TRAVEL[0],
         "On this batch alone, the step is past the edge of stability.": edge_ratio > 1,
     }
-    if found := [text for text, holds in warnings.items() if holds]:
-        return Judgement(Health.marginal, f"{' '.join(found)} Do not raise the rate, and try half of it.")
+    found = " ".join(text for text, holds in warnings.items() if holds)
+    has_trained = step >= 2 * len(trials.loss)  # for as long as the trials took, before they began
+    learnt_nothing = has_trained and scaling(0.0) <= 0
+    if found and learnt_nothing:  # With steps this long, it is not merely slow.
+        return Judgement(Health.unstable, f"{found} {_NO_BETTER} {_RESTART}")
+    if found:
+        return Judgement(Health.marginal, f"{found} Do not raise the rate, and try half of it.")
     if inflated:
         return Judgement(Health.inconclusive, f"{_INFLATED} {_DAMAGED_OR_SLOW}")
-    has_trained = step >= 2 * len(trials.loss)  # for as long as the trials took, before they began
-    if has_trained and scaling(0.0) <= 0:
-        return Judgement(Health.inconclusive, f"The loss is no lower than with all weights zero. {_DAMAGED_OR_SLOW}")
+    if learnt_nothing:
+        return Judgement(Health.inconclusive, f"{_NO_BETTER} {_DAMAGED_OR_SLOW}")
     return Judgement(Health.stable, "The steps overshoot no more, and move the weights no further, than in tuned runs.")
 
 

@@ -1,7 +1,10 @@
 """What `diagnose` returns, and how it prints."""
 
+import collections
 import dataclasses
+import re
 import textwrap
+from collections.abc import Iterator
 
 import jax
 import numpy as np
@@ -9,7 +12,7 @@ import numpy as np
 from cgd_jax.run import PyTree
 from cgd_jax.stability.judgement import Health
 
-_SHOWN = 5  # leaves in the report, at most
+_SHOWN = 5  # leaves or modules in the report, at most
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -62,29 +65,49 @@ class Diagnosis:
         leaves = sorted(jax.tree.leaves_with_path(self.shares), key=lambda leaf: -leaf[1])
         return {jax.tree_util.keystr(path, simple=True, separator="/") or "params": share for path, share in leaves}
 
+    @property
+    def module_shares(self) -> dict[str, float]:
+        """The shares summed by module, largest first. A module that holds over half is given as its parts."""
+        return dict(sorted(_by_module(self.ranked_shares, 0), key=lambda module: -module[1]))
+
     def rows(self) -> dict[str, str]:
         """The report, by heading."""
         rows = {"diagnosis": f"{self.verdict}\n{self.reason}"}
         if not np.isnan(self.edge_ratio):
             rows["edge ratio"] = f"{self.edge_ratio:.3g}"
         if np.isfinite(self.critical_factor):
-            rate = "" if np.isnan(self.learning_rate) else f"a rate of {self.critical_rate:.3g}, "
-            rows["edge ratio"] += f". It would be 1 at {rate}{self.critical_factor:.3g} times the present rate."
+            rates = f": {self.critical_rate:.3g} in place of {self.learning_rate:.3g}" if self.learning_rate > 0 else ""
+            rows["edge ratio"] += f". It would be 1 at {self.critical_factor:.3g} times the rate{rates}."
             if not np.isnan(self.typical_travel):
                 rows["edge ratio"] += "\nThat is for one batch. Noise usually limits the rate long before."
         if not np.isnan(self.step_ratio):
             rows["step ratio"] = f"{self.step_ratio:.3g}"
         if not np.isnan(self.relative_travel):
             rows["travel"] = f"{self.relative_travel:.3g}, beside a typical {self.typical_travel:.3g}"
-        if not np.isnan(self.noise_loss):
+        if self.noise_loss > 0:
             rows["noise"] = f"{self.noise_loss:.2g} of a mean loss of {self.mean_loss:.3g}. A lower rate removes it."
-        shares = [f"{share:4.0%} {path}" for path, share in self.ranked_shares.items() if share >= 0.005]
-        if shares and len(jax.tree.leaves(self.shares)) > 1:
+        ranked = self.ranked_shares if len(self.ranked_shares) <= _SHOWN else self.module_shares
+        shares = [f"{share:4.0%} {path}" for path, share in ranked.items() if share >= 0.005]
+        if shares and len(ranked) > 1:
             rows["step curvature" if np.isnan(self.edge_ratio) else "critical mode"] = "\n".join(shares[:_SHOWN])
         return rows
 
     def __repr__(self) -> str:
         return "\n".join(format_row(*row) for row in self.rows().items())
+
+
+def _by_module(shares: dict[str, float], start: int) -> Iterator[tuple[str, float]]:
+    """Group paths, which agree up to `start`, by their next part. Checkpoints join the parts of a name with dots."""
+    modules = collections.defaultdict(dict)
+    for path, share in shares.items():
+        modules[path[:start] + re.split(r"[/.]", path[start:])[0]][path] = share
+    for module, leaves in modules.items():
+        if len(leaves) == 1:
+            yield from leaves.items()
+        elif sum(leaves.values()) > 0.5 and len(module) < max(map(len, leaves)):
+            yield from _by_module(leaves, len(module) + 1)
+        else:
+            yield module, sum(leaves.values())
 
 
 def format_row(heading: str, text: str) -> str:

@@ -14,7 +14,7 @@ from cgd_jax import Trailing, add_control, cgd, problems, stabilize, stabilize_r
 BATCH = flags.DEFINE_integer("batch", 256, "Rows in a batch.", lower_bound=1)
 STEPS = flags.DEFINE_integer("steps", 20, "Steps in one timed run, from the start of training.", lower_bound=1)
 
-NETWORKS = {"6 arrays": [128, 256, 256, 10], "100 arrays": [128] * 50 + [10]}
+NETWORKS = {"6 arrays": [128, 256, 256, 10], "100 arrays": [128] * 50 + [10], "4e6 entries": [128, 2000, 2000, 10]}
 
 
 class Case(NamedTuple):

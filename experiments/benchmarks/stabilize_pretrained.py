@@ -4,7 +4,9 @@ About 20 minutes on one core. The models are downloaded.
 """
 
 import functools
+import time
 from collections.abc import Callable
+from statistics import median
 
 import jax
 import optax
@@ -21,8 +23,8 @@ BATCH, HELD_OUT_BATCHES = 8, 12
 FIRST_RATE = 2e-4
 
 
-def fine_tuning(model: Pretrained, steps: int, wrap: Callable) -> Callable[[float], float]:
-    """A function from the peak rate to the held-out loss."""
+def fine_tuning(model: Pretrained, steps: int, wrap: Callable, times: list[float]) -> Callable[[float], float]:
+    """A function from the peak rate to the held-out loss. It adds each step's time to `times`."""
     training_batches = len(model.data.tokens) // BATCH - HELD_OUT_BATCHES
 
     def optimizer(rate: float) -> optax.GradientTransformation:
@@ -40,7 +42,9 @@ def fine_tuning(model: Pretrained, steps: int, wrap: Callable) -> Callable[[floa
         carry = jax.tree.map(jax.numpy.copy, model.params), optimizer(rate).init(model.params)
         for index in range(steps):
             rows = model.batch(BATCH, HELD_OUT_BATCHES + index % training_batches)
+            began = time.perf_counter()
             carry = jax.block_until_ready(step(rate, *carry, rows))
+            times.append(time.perf_counter() - began)
         loss = float(jax.jit(model.loss)(carry[0], model.batch(BATCH * HELD_OUT_BATCHES)))
         logging.info("At a rate of %g the loss is %.4f.", rate, loss)
         return loss
@@ -51,12 +55,14 @@ def fine_tuning(model: Pretrained, steps: int, wrap: Callable) -> Callable[[floa
 def measure(name: str) -> dict[str, str]:
     load, steps = MODELS[name]
     model, rate = load(), FIRST_RATE
-    base, stabilized = (fine_tuning(model, steps, wrap) for wrap in (lambda tx: tx, stabilize))
+    base = fine_tuning(model, steps, lambda tx: tx, base_times := [])
+    stabilized = fine_tuning(model, steps, stabilize, stabilized_times := [])
     while (better := min((rate, 2 * rate, rate / 2), key=base)) != rate:
         rate = better
     row = {"Model": name, "Tuned rate": f"{rate:g}", "Its loss": f"{base(rate):.3f}"}
     row |= {f"× {multiple}": f"{stabilized(multiple * rate) / base(rate):.3f}" for multiple in (1, 10, 100)}
-    return row | {"Base, × 10": f"{base(10 * rate) / base(rate):.2f}"}
+    row["Base, × 10"] = f"{base(10 * rate) / base(rate):.2f}"
+    return row | {"A step, over the base's": f"{median(stabilized_times) / median(base_times):.1f}"}
 
 
 def main(_: list[str]) -> None:
