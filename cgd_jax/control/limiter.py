@@ -40,7 +40,7 @@ class Scalars(NamedTuple):
     longest_step: jax.Array  # among recent ones, over the size
     largest_grad_square: jax.Array
     largest_gain: jax.Array
-    mean_size: jax.Array
+    mean_size: jax.Array  # a geometric mean, which one huge gradient hardly moves
     largest_loss: jax.Array  # the most that there is to gain. Infinite if zero is not the floor
     near_zero: jax.Array  # from 0 for an ordinary initialisation to 1 for weights that start at zero
     first_step: jax.Array  # over the size
@@ -149,7 +149,7 @@ def _cap_size(size: jax.Array, loss: jax.Array, last: Scalars, t: jax.Array) -> 
     there is to gain. So, as in Polyak's step size, the loss bounds the step. It stops doing so once the run shows that
     zero is not the loss's floor, by passing it or by gaining more than the whole loss.
     """
-    mean_size = last.mean_size + SPAN / (t + SPAN) * (size - last.mean_size)
+    mean_size = last.mean_size ** (t / (t + SPAN)) * size ** (SPAN / (t + SPAN))
 
     def share(largest_loss: jax.Array) -> jax.Array:
         # With less, the steps could be lost in rounding, and so never show that there is more to gain.
