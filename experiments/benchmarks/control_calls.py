@@ -49,7 +49,7 @@ def training(case: Case, params: Any, data: list[problems.Split], jit: bool) -> 
         return optax.apply_updates(params, updates), opt_state
 
     advance = jax.jit(step, donate_argnums=(0, 1)) if jit else step
-    carry, taken = jax.block_until_ready((jax.tree.map(jax.numpy.copy, params), tx.init(params))), 0
+    carry, taken = jax.block_until_ready(jax.tree.map(jax.numpy.copy, (params, tx.init(params)))), 0
 
     def run(steps: int) -> Any:
         nonlocal carry, taken
