@@ -37,6 +37,15 @@ for axis_type in (AxisType.Auto, AxisType.Explicit):
     large = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim >= x.ndim]
     assert large and all(leaf.addressable_shards[0].data.size == leaf.size // 2 for leaf in large)
 
+    for spec in (PartitionSpec("rows"), PartitionSpec(None, "rows")):  # a large leaf is summed in another way
+        x = jax.device_put(jnp.full((400, 200), 2.0), NamedSharding(mesh, spec))
+        compiled = jax.jit(step).lower(x, tx.init(x)).compile()
+        assert "[400,200]" not in compiled.as_text()
+        report = cgd_jax.stabilize_report(compiled(x, tx.init(x))[1])
+        np.testing.assert_allclose(report.effective_rate, report.scale * 1000 / 6, rtol=1e-3)
+
+from cgd_jax.control import limiter
+limiter._STACKED_UP_TO = 1
 rng = np.random.default_rng(0)
 rows = rng.normal(size=(2, 16, 8)).astype("f4")
 targets = rows.sum(-1) + rng.normal(size=(2, 16)).astype("f4")

@@ -29,7 +29,7 @@ FIRST_GAIN = 1e-4  # the share of the loss that a step is assumed to gain at fir
 SPIKE = 5  # neither noise nor a schedule makes a step this many times longer than all recent ones
 SPAN = 4  # long-term means cover the last 1 / SPAN of the run, so that they suit a run of any length
 
-_STACKED_UP_TO = 2**16  # entries in a leaf. One stacked sum is the faster only while its seven copies fit the cache
+_STACKED_UP_TO = 2**16  # entries in a leaf. A stack of the terms is summed faster only while it fits the cache
 
 
 class Scalars(NamedTuple):
@@ -118,8 +118,10 @@ def _sums(point: Point, step: PyTree, path: PyTree, start: PyTree, near_zero: ja
         weight = GROWTH * jnp.abs(x) + (1 - GROWTH) * initial
         terms = Sums(jnp.abs(g) * weight, jnp.abs(g * p), jnp.abs(g * m), g * (x0 - x), g * g, p * p, (x - x0) ** 2)
         if g.size > _STACKED_UP_TO:
-            return jnp.stack([term.sum() for term in terms])
-        return jnp.stack(terms).sum(axis=range(1, g.ndim + 1))
+            # One pass that stores no term. Rows are summed first, which keeps the digits of a long sum.
+            zeros = Sums(*[g.dtype.type(0)] * len(terms))
+            terms = jax.lax.reduce(terms, zeros, optax.tree.add, [g.ndim - 1])
+        return jnp.stack(terms).sum(axis=range(1, terms.size.ndim + 1))
 
     parts = jax.tree.leaves(jax.tree.map(of_leaf, point.grad, point.params, step, path, start))
     # One reduction. XLA would copy a chain of additions, or a sum over a `jnp.stack`, into every kernel after it.
