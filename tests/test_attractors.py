@@ -71,6 +71,7 @@ def test_the_heavy_ball_s_exponent_and_period_count_its_momentum(dtype):
     np.testing.assert_array_equal(result.period, [[1, 1, np.nan], [1, 1, 6], [2, 1, 4]])
 
 
+@pytest.mark.full
 def test_adam_s_exponent_is_that_of_two_nearby_runs_despite_an_unused_parameter(float64):
     def make_run(shift):
         params = {"used": jnp.array([0.5 + shift, -0.3]), "unused": jnp.ones(2)}

@@ -109,6 +109,7 @@ def test_the_diagonal_problem_is_mapped_by_regime(command):
     assert count_labels(load_result("sweep.nc").regime) == {"gf": 1, "eos_sustained": 1, "diverged": 1}
 
 
+@pytest.mark.full
 def test_the_digits_problem_records_held_out_accuracy(command):
     assert command("sweep --problem=digits --axis=k=0,1 --set=eta=0.5 --steps=100")[0] == 0
     result = load_result("sweep.nc")
@@ -135,6 +136,7 @@ def test_a_result_stored_in_format_1_still_loads_and_draws(command):
     assert "It has outcome, steps, loss" in command("plot old.nc --variable=los")[2]
 
 
+@pytest.mark.full
 def test_stability_of_a_built_in_problem_gives_the_known_answers(command):
     found = answers(command("stability --problem=ellipse --set=eta=0.6")[1])
     assert (found["sharpness"], found["critical rate"]) == ("4", "0.5")
@@ -145,6 +147,7 @@ def test_stability_of_a_built_in_problem_gives_the_known_answers(command):
     assert found["verdict"].startswith("asymptotically_stable")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("at", "verdict"),
     [("end", "asymptotically_stable"), ("start", "not_an_equilibrium")],
@@ -262,6 +265,7 @@ def test_help_lists_the_commands_and_their_flags(command):
     assert all(flag in command("sweep --help")[1] for flag in ("--axis", "--checkpoint", "--flagfile"))
 
 
+@pytest.mark.full
 def test_the_installed_command_computes_in_float64_on_request(tmp_path):
     line = "sweep --problem=sphere --axis=eta=0.995 --set=k=0.2 --steps=10 --float64"
     command = shutil.which("cgd-jax", path=Path(sys.executable).parent) or "cgd-jax"

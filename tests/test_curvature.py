@@ -108,6 +108,7 @@ def test_random_spectra_match_numpy(paths, dtype):
         np.testing.assert_allclose(pairs.residuals, true_residuals, atol=50 * np.finfo(dtype).eps * abs(spectrum).max())
 
 
+@pytest.mark.full
 def test_running_out_of_products_is_reported():
     loss, x = quadratic([], np.linspace(0, 1, N))
     pairs = cgd_jax.eigenpairs(loss, x, max_hvps=8)
@@ -156,6 +157,7 @@ def test_a_gradient_whose_jacobian_is_not_symmetric_has_no_sharpness(path, recwa
     assert ["symmetric" in str(each.message) for each in recwarn] == [True] * (path != "compiled")
 
 
+@pytest.mark.full
 def test_an_easy_float32_problem_with_many_parameters_converges():
     diagonal = jnp.linspace(0.1, 1, 300_000).at[5].set(2.0).reshape(2, -1)
     loss, x = lambda x: 0.5 * jnp.sum(diagonal[0] * x[0] ** 2 + diagonal[1] * x[1] ** 2), list(jnp.zeros_like(diagonal))
@@ -182,6 +184,7 @@ def test_the_gradient_of_the_sharpness_in_parameters_and_in_data(size, dtype):
     np.testing.assert_allclose(flat(found), flat(expected), atol=(1e-3 if dtype is np.float32 else 1e-5) * expected[0])
 
 
+@pytest.mark.full
 def test_iterated_eigenvalues_have_derivatives_and_their_vectors_say_that_they_have_none():
     x = jnp.linspace(0, 1, N).at[:2].set(jnp.array([3.0, 2.0]))
     pairs = lambda x: cgd_jax.eigenpairs(lambda x: -jnp.sum(x**4) / 12, x, k=2, which="smallest")[:2]
@@ -197,6 +200,7 @@ def test_jit_and_vmap_over_data_and_parameters(method):
     np.testing.assert_allclose(jax.jit(jax.vmap(read))(jnp.array([1.0, 3.0, 1.0]), points), [1, 12, np.nan], 1e-5)
 
 
+@pytest.mark.full
 def test_a_networks_pairs_are_pytrees_that_match_the_dense_hessian(monkeypatch):
     loss, params = network([6, 10, 3], 32, jax.nn.relu, problems.cross_entropy)
     matrix = np.asarray(cgd_jax.hessian(loss, params))

@@ -23,6 +23,7 @@ def test_bfloat16_layers_give_a_reading_within_the_error_that_it_states(method):
     assert cgd_jax.sharpness(mixed, params, method=method) == pytest.approx(exact, rel=1e-2)
 
 
+@pytest.mark.full
 def test_bfloat16_weights_that_the_loss_will_not_take_widened():
     data = jnp.asarray(np.random.default_rng(0).normal(size=(1, 4, 40)), jnp.bfloat16)
     loss = lambda w, data=data: jnp.sum(jax.lax.conv(data, w, (1,), "VALID").astype(jnp.float32) ** 2) / 2

@@ -67,6 +67,7 @@ def test_gauss_newton_without_batches_and_through_a_custom_vjp(reverse_only, mat
     np.testing.assert_allclose(flat(matvec(PARAMS)), matrices["gauss_newton"] @ flat(PARAMS), atol=2e-6)
 
 
+@pytest.mark.full
 def test_an_operators_eigenpairs_from_abstract_shapes(case):
     matvec, matrix = case
     pairs = cgd_jax.operator_eigenpairs(matvec, jax.eval_shape(lambda: PARAMS), k=2)
@@ -74,6 +75,7 @@ def test_an_operators_eigenpairs_from_abstract_shapes(case):
     np.testing.assert_allclose(pairs.values, np.linalg.eigvalsh(matrix)[:-3:-1], rtol=1e-5)
 
 
+@pytest.mark.full
 def test_the_density_has_the_spectrums_ends_and_distribution(case):
     matvec, matrix = case
     spectrum = np.linalg.eigvalsh(matrix)

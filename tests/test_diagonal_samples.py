@@ -81,6 +81,7 @@ def test_many_samples_match_a_numpy_loop_with_the_dense_hessian(design):
         assert_sharpness_is_tracked(result, X, y, 300)
 
 
+@pytest.mark.full
 def test_many_samples_pass_through_every_converged_regime_at_the_stated_rate():
     X, y, beta_star = sparse_problem(4, 18, seed=0)
     etas = diagonal.critical_rate(X, y, alpha=0.05) * np.array([0.2, 0.3, 0.6, 0.7, 1.05, 1.1, 5, 9])
@@ -95,6 +96,7 @@ def test_many_samples_pass_through_every_converged_regime_at_the_stated_rate():
     assert cell.t0 == np.flatnonzero(np.sum(r[1:] * r[:-1], axis=1) >= 0)[-1] + 1
 
 
+@pytest.mark.full
 def test_repeating_a_sample_changes_nothing_and_contradicting_it_is_named():
     X, inputs = [[1.0, 0.5]] * 3, {"eta": [0.1, 0.95, 1.1, 2.6], "alpha": 0.01, "steps": 3000}
     once = diagonal.one_sample(x=0.5, mu=1.0, **inputs)
@@ -154,6 +156,7 @@ def test_arguments_that_would_be_misread_are_refused():
         diagonal.make_run([1.0, 0.5], 1.0, eta=[0.1, 0.2], alpha=0.1)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("depth", [1, 2, 3, 4])
 def test_a_step_at_any_depth_on_a_minibatch_is_the_one_derived_by_hand(depth, dtype):
     rng = np.random.default_rng(depth)

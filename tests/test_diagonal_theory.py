@@ -74,6 +74,7 @@ def test_the_delay_grows_at_the_predicted_slope():
     assert slope == pytest.approx(diagonal.delay_slope(**SAMPLE, eta=1.1), rel=0.01)
 
 
+@pytest.mark.full
 def test_no_run_converges_past_the_largest_stable_rate():
     result = diagonal.one_sample(x=np.linspace(0, 1.5, 16), mu=1.0, eta=np.linspace(0.5, 2, 32), alpha=0.01, steps=4000)
     excess = result.eta.values / diagonal.largest_stable_rate(x=result.x, mu=1.0)[:, None]

@@ -37,6 +37,7 @@ def test_the_catapult_follows_its_recursion_begins_at_2_and_diverges_at_4(load):
     np.testing.assert_allclose(kernel[:, 1:], (kernel + eta * f**2 * (eta * kernel - 4) / n)[:, :-1], atol=1e-10)
 
 
+@pytest.mark.full
 def test_periods_double_at_the_published_points(load):
     script = load("dynamics_chaos")
     found = script.onsets(script.route(np.arange(0.901, 2.05, 0.002), 20_000))
@@ -56,6 +57,7 @@ def test_sam_s_edge_and_its_unnormalised_critical_rate_are_the_published_ones(lo
     assert 0.3 * late.sharpness.max() < 1.5
 
 
+@pytest.mark.full
 def test_box_counting_tells_a_curve_from_a_fractal_and_trainability_is_one(load):
     script, (x, y) = load("dynamics_fractal"), np.indices((512, 512))
     assert script.box_dimension(np.hypot(x, y) < 400) == pytest.approx(1, abs=0.03)

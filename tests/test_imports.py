@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import cgd_jax
 
 PACKAGE = Path(cgd_jax.__file__).parent
@@ -77,6 +79,7 @@ def test_drawing_a_stored_result_does_not_load_jax():
     assert "jax" not in python("import sys, cgd_jax.cli.plot; print(*sys.modules)")
 
 
+@pytest.mark.full
 def test_importing_any_module_starts_no_device_and_changes_no_setting():
     core = [module for module in MODULES if part_of(module) not in ("plots", "cli")]
     code = f"""

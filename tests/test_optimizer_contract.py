@@ -80,6 +80,7 @@ def types(tree):
     return jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype, leaf.weak_type), tree)
 
 
+@pytest.mark.full
 def test_it_works_without_jit_in_a_chain_and_ignores_unknown_keywords(tx, moved):
     chain, x = optax.chain(optax.identity(), tx, optax.identity()), jnp.array(2.0)
     update, _ = chain.update(2 * x, chain.init(x), x, value_fn=loss, unheard_of=1)

@@ -16,6 +16,7 @@ bowl = lambda p: 2 * p["sharp"] ** 2 + p["flat"] ** 2 / 2
 FREEZE = optax.freeze({"sharp": True, "flat": False})
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("optimizer", "ratio", "leaf"),
     [
@@ -196,6 +197,7 @@ def test_runs_that_do_not_move(loss, at, rate, verdict):
     assert found.verdict == verdict and str(found).startswith(f"diagnosis      {verdict}\n")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("hidden", "verdict"), [(jax.nn.relu, "collapsed"), (jax.lax.stop_gradient, "stable")])
 def test_dead_units_are_seen_behind_a_live_bias_and_a_stopped_layer_is_not_dead(hidden, verdict):
     loss = lambda p, x: (hidden(p["hidden"] @ x).sum() + p["bias"] - 1) ** 2
@@ -203,6 +205,7 @@ def test_dead_units_are_seen_behind_a_live_bias_and_a_stopped_layer_is_not_dead(
     assert diagnose(Run(loss, params, optax.sgd(0.01), batch_fn=draw)).verdict == verdict
 
 
+@pytest.mark.full
 def test_a_layer_that_few_batches_reach_is_dead_unless_it_does_work_on_them():
     nearly_dead = lambda p, step: (jax.nn.relu(p["w"] + 2 * (step % 8 == 0)).sum() + p["bias"] - 1) ** 2
     run = Run(nearly_dead, {"w": -jnp.ones(3), "bias": 0.0}, optax.sgd(0.01), batch_fn=lambda _, step: step)
@@ -211,6 +214,7 @@ def test_a_layer_that_few_batches_reach_is_dead_unless_it_does_work_on_them():
     assert diagnose(Run(experts, [0.9] * 4, optax.sgd(0.01), batch_fn=lambda _, step: step)).verdict == "stable"
 
 
+@pytest.mark.full
 def test_half_precision_is_widened_and_the_report_names_the_leaves():
     params = {"block": {"w": jnp.ones(2, jnp.bfloat16), "unused": None}, "$b$": jnp.ones((), jnp.bfloat16)}
     loss = lambda p: (p["block"]["w"].sum() + p["$b$"]) ** 2 / 2
@@ -238,6 +242,7 @@ def test_the_report_of_a_deep_model_sums_its_leaves_by_module():
     assert "  40% encoder.layer.0\n" in str(found)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("offset", "verdict"), [(0.0, "unstable"), (10.0, "marginal")])
 def test_long_steps_that_have_learnt_nothing_are_an_alarm(offset, verdict):
     noise = lambda key, _: jax.random.normal(key, (50,))

@@ -16,6 +16,7 @@ NAMES = ("edge_ratio", "step_ratio", "relative_travel", "edge_read_at")
 READINGS = {name: lambda run, name=name: optax.tree.get(run.opt_state, name) for name in NAMES}
 
 
+@pytest.mark.full
 def test_the_updates_are_untouched_and_the_readings_are_held_between_every(dtype):
     optimizer, quartic = optax.sgd(0.01, 0.5), lambda x: x**4 / 12
     observe = {"x": lambda run: run.params}
@@ -49,6 +50,7 @@ def test_a_network_is_followed_through_the_edge_of_stability():
     assert np.median(errors) < 0.015 and errors.max() < 0.15  # The worst is at a crossing, which rounding moves.
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -65,6 +67,7 @@ def test_calls_that_move_nothing_are_told_apart(optimizer):
     assert np.isfinite(ratios[6:]).all()
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("optimizer", "has_step_ratio"), [(optax.lion(0.01), True), (sam(0.1), False)])
 def test_where_the_ratio_is_no_limit_it_is_nan(optimizer, has_step_ratio):
     history, _ = trajectory(Run(bowl, jnp.ones(2), track_edge(optimizer, every=1)), 6, observe=READINGS)

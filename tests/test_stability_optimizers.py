@@ -45,6 +45,7 @@ def simulator(optimizer):
     return simulate
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", cases(OPTIMIZERS.keys() - NO_LIMIT))
 def test_an_oscillation_dies_below_a_ratio_of_one_and_lasts_above_it(float64, name):
     """Noise builds up the second moments. These and the counters are then held, or the limit would move."""
@@ -72,6 +73,7 @@ def test_an_oscillation_dies_below_a_ratio_of_one_and_lasts_above_it(float64, na
     assert not above < 100 * below
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", cases(NO_LIMIT))
 def test_an_optimiser_without_such_a_limit_says_so_and_is_judged_by_its_steps(name):
     start = np.array([[1.0, -2.0], [0.5, 1.5]], "f")

@@ -17,6 +17,7 @@ def trained(optimizer, params, grads):
     return state
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -52,6 +53,7 @@ def test_momentum_and_weight_decay_are_the_thresholds_and_not_the_preconditioner
 FREEZE = optax.freeze({"trained": False, "frozen": True})
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     "optimizer",
     [

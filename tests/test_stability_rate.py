@@ -144,6 +144,7 @@ def test_groups_with_their_own_rates(size):
     assert critical_learning_rate(make, lambda p: sharp(p["a"]) + flat(p["b"]), params) == pytest.approx(0.2, rel=1e-4)
 
 
+@pytest.mark.full
 def test_masked_decay_and_frozen_parameters_agree_with_the_dense_jacobian(monkeypatch):
     monkeypatch.setattr("cgd_jax.stability.critical_rate._PREFER_DENSE_UP_TO", 0)
     loss, center = random_problem(0, np.linspace(0.1, 2, 12) ** 2)
@@ -240,6 +241,7 @@ def test_a_matrix_gain_takes_one_step_where_no_scalar_is_stable(dtype):
     np.testing.assert_allclose(after.params, center, atol=200 * np.finfo(dtype).eps)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("size", [0, 3000], ids=["dense", "matrix_free"])
 @pytest.mark.parametrize(
     ("lowest", "at", "feasible", "is_minimum"),

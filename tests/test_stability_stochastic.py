@@ -56,6 +56,7 @@ def test_at_the_limit_the_second_moment_neither_grows_nor_shrinks(float64, momen
     assert at == pytest.approx(1, abs=1e-9)
 
 
+@pytest.mark.full
 def test_flat_directions_set_no_limit():
     """Orthogonal rows do not feel each other, so each has the closed form of one dimension."""
     lengths = np.linspace(1, 2, 6)
@@ -80,6 +81,7 @@ def test_a_large_model_gets_the_limit_of_the_small_one_inside_it(make):
     assert found == pytest.approx(exact, rel=0.05)
 
 
+@pytest.mark.full
 def test_a_sum_over_the_batch_is_not_taken_for_a_mean():
     a = np.array([0.5, 1.0, 7.5], "f")
     summed = lambda w, a: jnp.sum(a) * w**2 / 2

@@ -40,6 +40,7 @@ def test_rosenbrock_is_solved_at_any_large_rate(dtype):
     assert distance(ends, 1).max() < (1e-4 if dtype is np.float32 else 1e-10)
 
 
+@pytest.mark.full
 def test_adam_is_helped_when_it_overshoots_and_crawls_and_not_when_it_is_only_slow():
     starts = 2 * np.random.default_rng(0).normal(size=(6, 2))
     loss = lambda x: jnp.sum((x - 5) ** 4)
@@ -49,18 +50,21 @@ def test_adam_is_helped_when_it_overshoots_and_crawls_and_not_when_it_is_only_sl
     assert (stabilize_report(state).repaired[6:] == 0).all()
 
 
+@pytest.mark.full
 def test_an_exponential_wall_is_survived_from_either_side():
     make_run = lambda case: Run(lambda x: jnp.exp(x) - x, case[0], stabilize(optax.adam(case[1])))
     ends, _ = train(make_run, [(start, rate) for start in (-20.0, 5.0) for rate in (1.1, 1000.0)], 500)
     assert np.abs(ends).max() < 1e-4
 
 
+@pytest.mark.full
 def test_a_huge_constant_in_the_loss_does_not_stop_float32():
     loss = lambda x: 1e6 + jnp.sum(jnp.geomspace(1, 100, 20) * (x - 1) ** 2)
     ends, _ = train(lambda rate: Run(loss, jnp.zeros(20), stabilize(optax.sgd(rate))), LARGE_RATES, 300)
     assert distance(ends, 1).max() < 1e-4
 
 
+@pytest.mark.full
 def test_a_stable_run_is_untouched_and_an_unstable_one_is_not():
     loss = lambda x: jnp.sum(jnp.array([1.0, 0.3, 0.01]) * x**2) / 2
     make_run = lambda wrap: lambda case: Run(loss, jnp.ones(3), wrap(optax.sgd(*case)))
@@ -122,6 +126,7 @@ def test_weight_decay_outside_the_loss_gives_the_ridge_solution_and_the_run_stay
     assert distance(points, np.linalg.solve(X.T @ X / 60 + 0.3 * np.eye(12), X.T @ Y / 60)).max() < 1e-4
 
 
+@pytest.mark.full
 def test_control_returns_to_the_base_when_its_rate_has_decayed():
     loss = lambda x: jnp.sum(jnp.geomspace(1e-3, 1, 50) * x**2)
     make_run = lambda rate: Run(loss, jnp.ones(50), stabilize(optax.sgd(lambda t: jnp.where(t < 10, rate, 1e-3))))

@@ -16,6 +16,7 @@ def eight_rows(key, step):
     return jax.random.randint(key, (8,), 0, 60)
 
 
+@pytest.mark.full
 def test_under_noise_a_decaying_rate_ends_as_near_as_the_base_does():
     def errors(wrap, rates):
         def make_run(case):
@@ -72,6 +73,7 @@ def test_momentum_that_diverges_by_steps_that_all_pass_is_caught():
     assert distance(train(make_run(lambda tx: stabilize(tx, memory=0)), [0.003], 6000)[0], SOLUTION) < 0.3
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("length", [5, 100])
 def test_a_spike_is_cut_and_control_is_handed_back_as_it_ends(length):
     def make_run(height):
@@ -110,6 +112,7 @@ def test_a_constant_in_the_loss_does_not_loosen_the_limit(start, largest):
     assert excess.max() < 1.5  # plain Adam at this rate gives 150
 
 
+@pytest.mark.full
 def test_weights_that_are_large_and_nearly_right_are_limited_by_the_loss_unless_it_is_no_measure():
     def make_run(case):
         def loss(w, rows):  # A surrogate, such as a policy gradient's, has any value.
@@ -136,6 +139,7 @@ def test_a_small_model_is_tried_only_now_and_then_and_never_reset():
     assert distance(train(make_run(2), [1000.0], 2)[0], 1) > 0.1
 
 
+@pytest.mark.full
 def test_rounded_weights_and_bfloat16_layers_do_not_disturb_a_healthy_run():
     def loss(w, rows):
         w = (w + jax.lax.stop_gradient(jnp.round(16 * w) / 16 - w)).astype(jnp.bfloat16)
