@@ -126,6 +126,16 @@ def test_weights_that_are_large_and_nearly_right_are_limited_by_the_loss_unless_
     assert excess[0] < 15 and excess[1:].max() < 1.1  # plain Adam gives 150 and 1.05
 
 
+def test_a_batch_with_no_loss_and_no_gradient_leaves_that_limit_in_place():
+    def make_run(empty_at):
+        loss = lambda w, batch: least_squares(w - 300, batch[0]) * (batch[1] != empty_at)
+        tx = stabilize(optax.adam(3.0), memory=0)
+        return Run(loss, jnp.full(12, 300.0), tx, batch_fn=lambda key, step: (eight_rows(key, step), step))
+
+    never, once = stabilize_report(train(make_run, [-1, 15], 40)[1]).scale.tolist()
+    assert once == pytest.approx(never, rel=0.3) and never < 0.2
+
+
 @pytest.mark.full
 def test_a_small_model_is_tried_only_now_and_then_and_never_reset():
     def make_run(memory):

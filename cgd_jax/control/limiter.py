@@ -151,16 +151,19 @@ def _cap_size(size: jax.Array, loss: jax.Array, last: Scalars, t: jax.Array) -> 
     there is to gain. So, as in Polyak's step size, the loss bounds the step. It stops doing so once the run shows that
     zero is not the loss's floor, by passing it or by gaining more than the whole loss.
     """
-    mean_size = last.mean_size ** (t / (t + SPAN)) * size ** (SPAN / (t + SPAN))
+    precision = jnp.finfo(size.dtype)
+    weight = jnp.where(size > precision.eps * last.mean_size, SPAN / (t + SPAN), 0)  # a batch may have no gradient
+    mean_size = last.mean_size ** (1 - weight) * size**weight
 
     def share(largest_loss: jax.Array) -> jax.Array:
         # With less, the steps could be lost in rounding, and so never show that there is more to gain.
-        return jnp.clip(MAX_SIZE_PER_LOSS * largest_loss / mean_size, jnp.finfo(size.dtype).eps ** 0.5, 1)
+        return jnp.clip(MAX_SIZE_PER_LOSS * largest_loss / mean_size, precision.eps**0.5, 1)
 
     before, largest = share(last.largest_loss), jnp.maximum(last.largest_loss, loss)
-    largest = jnp.where((loss > 0) & (last.agreement * before * last.mean_size < largest), largest, jnp.inf)
+    mean_gain = last.agreement * before * last.mean_size
+    largest = jnp.where((loss >= -(precision.eps**0.5) * largest) & (mean_gain < largest), largest, jnp.inf)
     now = last._replace(mean_size=mean_size, largest_loss=largest)
-    return share(largest) * size, now, jnp.where(t == 0, 1, share(largest) / before)
+    return share(largest) * size + precision.tiny, now, jnp.where(t == 0, 1, share(largest) / before)
 
 
 def _cut_spike(step: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -175,7 +178,10 @@ def _cut_spike(step: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax.Array,
 
 
 def _next_scale(now: Scalars, t: jax.Array, eased: jax.Array, travel: jax.Array, step: jax.Array) -> jax.Array:
-    """`travel` and `step` are the lengths of the base's path and of its step, over the size."""
+    """`travel` and `step` are the lengths of the base's path and of its step, over the size.
+
+    The scale may rise at once by `eased`, the factor by which the cap on the size has just risen.
+    """
     trust, warmed = jnp.maximum(1 + TRUST_GAIN * now.agreement, MIN_TRUST), (t + 1) / (t + 1 + WARM_UP)
     target = TARGET * typical_travel(t) * trust
     # A base that is warming up, and reaches the ceiling within a window, is on its way to far above it.
