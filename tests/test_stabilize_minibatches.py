@@ -112,28 +112,28 @@ def test_a_constant_in_the_loss_does_not_loosen_the_limit(start, largest):
     assert excess.max() < 1.5  # plain Adam at this rate gives 150
 
 
+def nearly_right(rate, loss_at, steps=1000):
+    """Weights of 300 that are within 3 of their best, as pretrained ones are. `loss_at(loss, step)` is what is seen."""
+
+    def make_run(seed):
+        loss = lambda w, batch: loss_at(
+            jnp.abs(jnp.asarray(X)[batch[0]] @ (w - 300) - jnp.asarray(Y)[batch[0]]).mean(), batch[1]
+        )
+        tx, batch_fn = stabilize(optax.adam(rate), memory=0), lambda key, step: (eight_rows(key, step), step)
+        return Run(loss, jnp.full(12, 300.0), tx, batch_fn=batch_fn, key=jax.random.key(seed))
+
+    return np.median(distance(train(make_run, range(8), steps)[0] - 300, SOLUTION))
+
+
+@pytest.mark.parametrize("empty_step", [-1, 15])
+def test_the_loss_limits_large_weights_even_past_a_batch_with_no_loss_or_gradient(empty_step):
+    assert nearly_right(1000.0, lambda loss, step: loss * (step != empty_step)) < 1.5  # 17 without that limit
+
+
 @pytest.mark.full
-def test_weights_that_are_large_and_nearly_right_are_limited_by_the_loss_unless_it_is_no_measure():
-    def make_run(case):
-        def loss(w, rows):  # A surrogate, such as a policy gradient's, has any value.
-            value = least_squares(w - 300, rows)
-            return value - case[1] * jax.lax.stop_gradient(value) + case[2]
-
-        return Run(loss, jnp.full(12, 300.0), stabilize(optax.adam(case[0]), memory=0), batch_fn=eight_rows)
-
-    ends, _ = train(make_run, [(3.0, 0, 0), (0.02, 1, 0), (0.02, 1, 1e-6), (0.02, 1, -1)], 1000)
-    excess = jax.vmap(least_squares)(ends - 300) / least_squares(SOLUTION)
-    assert excess[0] < 15 and excess[1:].max() < 1.1  # plain Adam gives 150 and 1.05
-
-
-def test_a_batch_with_no_loss_and_no_gradient_leaves_that_limit_in_place():
-    def make_run(empty_at):
-        loss = lambda w, batch: least_squares(w - 300, batch[0]) * (batch[1] != empty_at)
-        tx = stabilize(optax.adam(3.0), memory=0)
-        return Run(loss, jnp.full(12, 300.0), tx, batch_fn=lambda key, step: (eight_rows(key, step), step))
-
-    never, once = stabilize_report(train(make_run, [-1, 15], 40)[1]).scale.tolist()
-    assert once == pytest.approx(never, rel=0.3) and never < 0.2
+@pytest.mark.parametrize("value", [0.0, 1e-6, -1.0])
+def test_a_surrogate_loss_of_any_value_does_not_slow_a_healthy_run(value):
+    assert nearly_right(0.02, lambda loss, _: loss - jax.lax.stop_gradient(loss) + value) < 0.3
 
 
 @pytest.mark.full

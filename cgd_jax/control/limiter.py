@@ -89,7 +89,8 @@ def limit(state: LimiterState, point: Point, step: PyTree) -> tuple[LimiterState
     start = optax.tree.where(first, point.params, state.start)
     sums = _sums(point, step, extend_path(state.path, step), start, last.near_zero)
     size, now = _size(sums, point.value, last, t)
-    size, now, eased = _cap_size(size, point.value, now, t)
+    # An outlier's state is kept only if the loss has changed for good.
+    size, now, lifted_by = _cap_size(size, point.value, now, t, is_new_loss=first | is_outlier(sums, state))
     cut, longest_step = _cut_spike(sums.step / size, last, t)
     now = now._replace(
         agreement=last.agreement + SPAN / (t + SPAN) * (sums.gain / size - last.agreement),
@@ -97,7 +98,7 @@ def limit(state: LimiterState, point: Point, step: PyTree) -> tuple[LimiterState
         largest_grad_square=jnp.maximum(t / (t + SPAN) * last.largest_grad_square, sums.grad_square),
         first_step=jnp.where(first, sums.step / size, last.first_step),
     )
-    scale = _next_scale(now, t, eased, travel=sums.path / size, step=sums.step / size)
+    scale = _next_scale(now, t, lifted_by, travel=sums.path / size, step=sums.step / size)
     packed = jnp.stack(now._replace(scale=jnp.where(cut < 1, last.scale, scale)))
     path = extend_path(state.path, scaled(cut, step))
     return LimiterState(start, path, optax.safe_increment(state.steps), packed), cut, sums
@@ -144,8 +145,10 @@ def _size(sums: Sums, loss: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax
     return size + SIZE_PER_LOSS * near_zero * jnp.minimum(jnp.abs(loss), reducible), now
 
 
-def _cap_size(size: jax.Array, loss: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax.Array, Scalars, jax.Array]:
-    """The size that counts, the new scalars, and the factor by which this step has raised the cap.
+def _cap_size(
+    size: jax.Array, loss: jax.Array, last: Scalars, t: jax.Array, is_new_loss: jax.Array
+) -> tuple[jax.Array, Scalars, jax.Array]:
+    """The size that counts, the new scalars, and the factor by which the size grows if this step lifts the cap.
 
     In a large or pretrained network, a small relative change of the weights can change the loss by far more than
     there is to gain. So, as in Polyak's step size, the loss bounds the step. It stops doing so once the run shows that
@@ -159,11 +162,14 @@ def _cap_size(size: jax.Array, loss: jax.Array, last: Scalars, t: jax.Array) -> 
         # With less, the steps could be lost in rounding, and so never show that there is more to gain.
         return jnp.clip(MAX_SIZE_PER_LOSS * largest_loss / mean_size, precision.eps**0.5, 1)
 
-    before, largest = share(last.largest_loss), jnp.maximum(last.largest_loss, loss)
+    # A lasting rise of the loss counts, but not a burst: steps that are too long would make room for longer ones.
+    rise = jnp.where(is_new_loss, loss, jnp.minimum(loss, last.largest_loss * (1 + SPAN / t)))
+    before, largest = share(last.largest_loss), jnp.maximum(last.largest_loss, rise)
     mean_gain = last.agreement * before * last.mean_size
     largest = jnp.where((loss >= -(precision.eps**0.5) * largest) & (mean_gain < largest), largest, jnp.inf)
     now = last._replace(mean_size=mean_size, largest_loss=largest)
-    return share(largest) * size + precision.tiny, now, jnp.where(t == 0, 1, share(largest) / before)
+    lifted_by = jnp.where((t > 0) & jnp.isinf(largest), 1 / before, 1)
+    return share(largest) * size + precision.tiny, now, lifted_by
 
 
 def _cut_spike(step: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -177,10 +183,10 @@ def _cut_spike(step: jax.Array, last: Scalars, t: jax.Array) -> tuple[jax.Array,
     return computed_once(jnp.where(spike, usual / step, 1)), longest
 
 
-def _next_scale(now: Scalars, t: jax.Array, eased: jax.Array, travel: jax.Array, step: jax.Array) -> jax.Array:
+def _next_scale(now: Scalars, t: jax.Array, lifted_by: jax.Array, travel: jax.Array, step: jax.Array) -> jax.Array:
     """`travel` and `step` are the lengths of the base's path and of its step, over the size.
 
-    The scale may rise at once by `eased`, the factor by which the cap on the size has just risen.
+    The scale may rise at once by `lifted_by`, which is above 1 only as the cap on the size is lifted.
     """
     trust, warmed = jnp.maximum(1 + TRUST_GAIN * now.agreement, MIN_TRUST), (t + 1) / (t + 1 + WARM_UP)
     target = TARGET * typical_travel(t) * trust
@@ -194,5 +200,5 @@ def _next_scale(now: Scalars, t: jax.Array, eased: jax.Array, travel: jax.Array,
     growth = jnp.where(now.scale * step > jnp.finfo(t.dtype).eps, trust / 2, 0)
     # A step is longer than the path if each undoes the last.
     oscillation = jnp.where((now.scale < 1) & (step > travel), jnp.minimum(step / travel - 1, 1), 0)
-    highest = eased * now.scale * (1 + 1 / (t + WINDOW)) ** (growth + WINDOW * ((1 - warmed) ** 2 - oscillation))
+    highest = lifted_by * now.scale * (1 + 1 / (t + WINDOW)) ** (growth + WINDOW * ((1 - warmed) ** 2 - oscillation))
     return jnp.clip(jnp.fmin(wanted, highest), jnp.finfo(t.dtype).tiny, 1)
