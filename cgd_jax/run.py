@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.checks import as_count
-from cgd_jax.updating import call_update, optimizer_gradient, update_keywords
+from cgd_jax._core.checks import as_count
+from cgd_jax._core.updating import call_update, optimizer_gradient, update_keywords
 
 PyTree = Any
 LossFn = Callable[..., Any]

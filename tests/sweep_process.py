@@ -15,7 +15,7 @@ import optax
 import xarray as xr
 
 import cgd_jax
-from cgd_jax.sweeps import blocks, checkpoint, hosts
+from cgd_jax.sweeps.engine import blocks, checkpoint, hosts
 
 GRID = {"eta": np.linspace(0.05, 2.6, 53), "alpha": np.geomspace(1e-3, 0.5, 29)}
 

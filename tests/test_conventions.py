@@ -11,8 +11,8 @@ import pytest
 
 import cgd_jax
 from cgd_jax import Run, diagonal, problems
-from cgd_jax.checks import as_count, check_like
-from cgd_jax.trees import flatten, unflatten
+from cgd_jax._core.checks import as_count, check_like
+from cgd_jax._core.trees import flatten, unflatten
 
 FUNCTIONS = {name: value for name in cgd_jax.__all__ if inspect.isfunction(value := getattr(cgd_jax, name))}
 KEY, LIKE, DATA = jax.random.key(0), np.ones(2, "f"), np.ones((4, 2), "f")

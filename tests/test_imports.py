@@ -10,10 +10,11 @@ import cgd_jax
 
 PACKAGE = Path(cgd_jax.__file__).parent
 LAYERS = [
-    {"checks", "inconclusive", "precision", "memory", "updating", "run", "loops", "trees", "tracing", "jaxprs"},
-    {"gains", "true_derivative", "step_readings", "curvature"},
-    {"control", "stability", "sweeps", "problems"},
-    {"diagonal"},
+    {"_core", "run"},
+    {"curvature"},
+    {"control", "sweeps", "problems"},
+    {"stability"},
+    {"diagnosis", "flows", "diagonal"},
     {"plots"},
     {"cli"},
 ]

@@ -13,15 +13,16 @@ import cgd_jax
 PAGE = Path(__file__).parents[1] / "docs" / "api.md"
 TOPICS = {
     "control": "Optimisers",
-    "gains": "Optimisers",
     "curvature": "Curvature",
     "stability": "Stability",
+    "diagnosis": "Stability",
+    "flows": "Stability",
     "run": "Runs and sweeps",
     "sweeps": "Runs and sweeps",
     "diagonal": "The diagonal network",
     "problems": "Built-in problems",
     "plots": "Plots",
-    "inconclusive": "Failure",
+    "_core": "Failure",
 }
 
 

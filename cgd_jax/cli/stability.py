@@ -10,21 +10,21 @@ import numpy as np
 import scipy.optimize
 from absl import flags
 
+from cgd_jax._core.inconclusive import InconclusiveWarning
+from cgd_jax._core.trees import flatten_on_host, unflatten
 from cgd_jax.cli.options import RATE_NAMES
 from cgd_jax.cli.problem import Problem, load_problem
+from cgd_jax.control.gains import MatrixGain
 from cgd_jax.curvature.spectrum import sharpness
-from cgd_jax.gains import MatrixGain
-from cgd_jax.inconclusive import InconclusiveWarning
+from cgd_jax.diagnosis.diagnosing import diagnose
+from cgd_jax.diagnosis.report import format_row
 from cgd_jax.problems import TOY_PROBLEMS
 from cgd_jax.run import Run
 from cgd_jax.stability.critical_rate import critical_learning_rate
 from cgd_jax.stability.design import design_gains
-from cgd_jax.stability.diagnosis import diagnose
 from cgd_jax.stability.discrete import step_stability
 from cgd_jax.stability.linearization import NotApplicableError
-from cgd_jax.stability.report import format_row
 from cgd_jax.sweeps.history import trajectory
-from cgd_jax.trees import flatten_on_host, unflatten
 
 
 def execute(options: flags.FlagValues) -> None:

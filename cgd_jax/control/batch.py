@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cgd_jax.precision import working_dtype
+from cgd_jax._core.precision import working_dtype
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params, scalar_loss
 
 CALL = "tx.update(grads, opt_state, params, value_fn=lambda params: loss(params, batch))"

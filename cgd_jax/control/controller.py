@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax.checks import check_finite
-from cgd_jax.gains import Gain, apply_gain, is_function, offset_from, per_leaf
-from cgd_jax.precision import widen
+from cgd_jax._core.checks import check_finite
+from cgd_jax._core.precision import widen
+from cgd_jax.control.gains import Gain, apply_gain, is_function, offset_from, per_leaf
 from cgd_jax.run import PyTree, real_params
 
 

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax._core.precision import working_dtype
+from cgd_jax._core.trees import dot
 from cgd_jax.control.batch import like, scaled
 from cgd_jax.curvature import stacks
-from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
-from cgd_jax.trees import dot
 
 # A pair that shows less than this share of the curvature expected of it is raised to that share (Powell's
 # damping). Dropping it instead leaves the steps short for ever where the loss is concave.

@@ -1,6 +1,6 @@
 """A rate limiter: the multiple of the base optimiser's step that keeps the relative travel near that of tuned runs.
 
-`cgd_jax.step_readings` defines the relative travel. docs/stabilize.md has the whole method.
+`cgd_jax.control.step_readings` defines the relative travel. docs/stabilize.md has the whole method.
 """
 
 from typing import NamedTuple
@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax._core.precision import working_dtype
 from cgd_jax.control.batch import Point, scaled
+from cgd_jax.control.step_readings import WINDOW, extend_path, typical_travel
 from cgd_jax.curvature.fusion import computed_once
-from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
-from cgd_jax.step_readings import WINDOW, extend_path, typical_travel
 
 TARGET = 1.7  # the target over the typical travel: the middle of the range in which tuned runs peak
 TOLERANCE = 1.3  # travel up to this multiple of the target is left alone, since a nearly tuned run needs no help

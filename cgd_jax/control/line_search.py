@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax.control.batch import Point, scaled
+from cgd_jax.control.step_readings import WINDOW, Trial, try_step, weighted_size
 from cgd_jax.run import PyTree
-from cgd_jax.step_readings import WINDOW, Trial, try_step, weighted_size
 
 MAX_SHRINK = 32  # at one trial, since a parabola fitted to a far too long step is a poor model of the loss
 

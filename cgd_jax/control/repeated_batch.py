@@ -10,16 +10,16 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax._core.loops import run_if
+from cgd_jax._core.precision import working_dtype
+from cgd_jax._core.trees import dot, largest
 from cgd_jax.control.batch import Point, scaled
 from cgd_jax.control.lbfgs import Pairs, close_pair, init_pairs, lbfgs_step, open_pair
 from cgd_jax.control.limiter import LimiterState
 from cgd_jax.control.line_search import MAX_SHRINK, Search, backtrack, rounding_error
 from cgd_jax.control.report import Decision
-from cgd_jax.loops import run_if
-from cgd_jax.precision import working_dtype
+from cgd_jax.control.step_readings import WINDOW, weighted_size
 from cgd_jax.run import PyTree
-from cgd_jax.step_readings import WINDOW, weighted_size
-from cgd_jax.trees import dot, largest
 
 MAX_STEP_RATIO = 0.98  # just short of 1, at which a run would oscillate for ever
 MIN_STEP_RATIO = 0.005  # that of a hundredth of Newton's step

@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.checks import as_count
+from cgd_jax._core.checks import as_count
+from cgd_jax._core.precision import working_dtype
+from cgd_jax._core.tracing import Traced, trace
+from cgd_jax._core.updating import call_update
 from cgd_jax.control.batch import Point, like, read_point, scaled
 from cgd_jax.control.limiter import LimiterState, Scalars, Sums, init_limiter, is_outlier, limit
 from cgd_jax.control.repeated_batch import SearchState, StepFor, init_search, search_if_due
 from cgd_jax.control.report import Decision, PackedReport, Reason, StabilizeReport, init_report, record
+from cgd_jax.control.step_readings import WINDOW
 from cgd_jax.curvature.fusion import computed_once
-from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree, real_params
-from cgd_jax.step_readings import WINDOW
-from cgd_jax.tracing import Traced, trace
-from cgd_jax.updating import call_update
 
 MEMORY = 4  # L-BFGS pairs for a small model. More gain little
 LARGE_MODEL = 50_000  # parameters. From here on, full batches are rare and eight more copies are costly

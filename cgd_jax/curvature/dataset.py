@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from cgd_jax.checks import as_count
-from cgd_jax.precision import widen
+from cgd_jax._core.checks import as_count
+from cgd_jax._core.precision import widen
 from cgd_jax.run import LossFn, PyTree, scalar_loss
 
 

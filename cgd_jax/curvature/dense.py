@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax._core.jaxprs import equations
+from cgd_jax._core.memory import memory_limit
+from cgd_jax._core.precision import full_precision, widen, working_dtype
+from cgd_jax._core.trees import flatten, unflatten
 from cgd_jax.curvature.failure import warn_if_nan
 from cgd_jax.curvature.products import Operator, hessian_product
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.jaxprs import equations
-from cgd_jax.memory import memory_limit
-from cgd_jax.precision import full_precision, widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, real_params
-from cgd_jax.trees import flatten, unflatten
 
 # Every row of the Hessian in flight has its own copy of the loss's intermediate arrays.
 _BYTES_IN_FLIGHT = 2**26

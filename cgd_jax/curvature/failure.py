@@ -5,8 +5,8 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
+from cgd_jax._core.inconclusive import warn_inconclusive
 from cgd_jax.curvature.lanczos import TopValue
-from cgd_jax.inconclusive import warn_inconclusive
 
 _NOT_FINITE = "a product was not finite, as where the loss or its first two derivatives are not"
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax import trees
+from cgd_jax._core import trees
 from cgd_jax.curvature.numpy_or_jax import dot, namespace
 from cgd_jax.curvature.products import Operator
 from cgd_jax.run import PyTree

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax import trees
-from cgd_jax.checks import as_count
+from cgd_jax._core import trees
+from cgd_jax._core.checks import as_count
+from cgd_jax._core.loops import run_if
+from cgd_jax._core.precision import full_precision, widen, working_dtype
 from cgd_jax.curvature import lanczos, stacks
 from cgd_jax.curvature.certificate import top_pairs
 from cgd_jax.curvature.lanczos import Goal
@@ -19,8 +21,6 @@ from cgd_jax.curvature.products import hessian_product
 from cgd_jax.curvature.solving import Plan, Problem, solve
 from cgd_jax.curvature.spectrum import check_request, prefers_dense
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.loops import run_if
-from cgd_jax.precision import full_precision, widen, working_dtype
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params
 
 _GUARD_VECTORS = 2  # pairs followed below the k-th, so that one that crosses it is already known

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cgd_jax import trees
+from cgd_jax._core import trees
 from cgd_jax.run import PyTree
 
 

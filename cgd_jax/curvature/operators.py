@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax import trees
-from cgd_jax.checks import check_like
+from cgd_jax._core import trees
+from cgd_jax._core.checks import check_like
+from cgd_jax._core.precision import full_precision, widen
 from cgd_jax.curvature.dataset import dataset_loss
 from cgd_jax.curvature.products import Operator, hessian_product, lacks_forward_mode
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss, trace_widened
-from cgd_jax.precision import full_precision, widen
 from cgd_jax.run import LossFn, PyTree, real_params
 
 

@@ -5,10 +5,10 @@ import math
 import jax
 import optax
 
+from cgd_jax._core.precision import working_dtype
+from cgd_jax._core.trees import flatten, unflatten
 from cgd_jax.curvature.products import Operator
-from cgd_jax.precision import working_dtype
 from cgd_jax.run import PyTree
-from cgd_jax.trees import flatten, unflatten
 
 # Every operation on a leaf is a kernel to compile and to launch. Up to this mean size, that costs more than a copy.
 _FLAT_UP_TO = 2**15

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax import trees
+from cgd_jax._core import trees
+from cgd_jax._core.jaxprs import uses_primitive
+from cgd_jax._core.precision import full_precision, widen
 from cgd_jax.curvature.traced_loss import TracedLoss
-from cgd_jax.jaxprs import uses_primitive
-from cgd_jax.precision import full_precision, widen
 from cgd_jax.run import PyTree, real_params
 
 Operator = Callable[[PyTree], PyTree]

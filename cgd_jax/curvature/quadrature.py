@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax import trees
-from cgd_jax.checks import as_count
+from cgd_jax._core import trees
+from cgd_jax._core.checks import as_count
+from cgd_jax._core.precision import full_precision
 from cgd_jax.curvature import lanczos
 from cgd_jax.curvature.dense import descending_eigh
 from cgd_jax.curvature.failure import warn_if_nan
@@ -20,7 +21,6 @@ from cgd_jax.curvature.operators import trace_operator
 from cgd_jax.curvature.packing import on_packed, pack
 from cgd_jax.curvature.products import Operator
 from cgd_jax.curvature.traced_loss import TracedLoss
-from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree
 
 

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax import trees
+from cgd_jax._core import trees
+from cgd_jax._core.precision import full_precision, working_dtype
+from cgd_jax._core.trees import unflatten
 from cgd_jax.curvature import host, lanczos, stacks
 from cgd_jax.curvature.certificate import top_pairs
 from cgd_jax.curvature.davidson import Ritz
@@ -17,9 +19,7 @@ from cgd_jax.curvature.numpy_or_jax import namespace
 from cgd_jax.curvature.packing import on_packed, pack, unpack
 from cgd_jax.curvature.products import Operator, hessian_product
 from cgd_jax.curvature.traced_loss import TracedLoss
-from cgd_jax.precision import full_precision, working_dtype
 from cgd_jax.run import PyTree
-from cgd_jax.trees import unflatten
 
 
 class Plan(NamedTuple):

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.checks import as_count, check_choice, check_like, shape_difference
+from cgd_jax._core.checks import as_count, check_choice, check_like, shape_difference
+from cgd_jax._core.precision import widen
 from cgd_jax.curvature.davidson import Ritz
 from cgd_jax.curvature.dense import check_dense_fits
 from cgd_jax.curvature.failure import warn_if_nan, why_unconverged
@@ -14,7 +15,6 @@ from cgd_jax.curvature.operators import trace_operator
 from cgd_jax.curvature.products import Operator
 from cgd_jax.curvature.solving import Plan, Problem, first_guesses, solve, solve_on_host, top_if_converged, top_value
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.precision import widen
 from cgd_jax.run import LossFn, PyTree, real_params
 
 # Up to here the whole matrix takes no more products than an iteration would, and compiles sooner.

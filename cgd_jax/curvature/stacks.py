@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cgd_jax import trees
+from cgd_jax._core import trees
 from cgd_jax.curvature.fusion import computed_once
 from cgd_jax.curvature.numpy_or_jax import namespace
 from cgd_jax.run import PyTree

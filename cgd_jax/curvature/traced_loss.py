@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.jaxprs import equations
-from cgd_jax.precision import full_precision, widen, working_dtype
+from cgd_jax._core.jaxprs import equations
+from cgd_jax._core.precision import full_precision, widen, working_dtype
+from cgd_jax._core.tracing import Traced, array_digest, trace
 from cgd_jax.run import LossFn, PyTree, scalar_loss
-from cgd_jax.tracing import Traced, array_digest, trace
 
 
 @jax.tree_util.register_dataclass

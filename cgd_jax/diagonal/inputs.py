@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from cgd_jax.sweeps.layout import check_fits
+from cgd_jax.sweeps.engine.layout import check_fits
 
 
 def checked_data(X: Any, y: Any) -> tuple[Any, Any]:

@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from cgd_jax._core.inconclusive import warn_inconclusive
 from cgd_jax.diagonal.inputs import checked_data, checked_scales, positive
-from cgd_jax.inconclusive import warn_inconclusive
 
 TINY = 1e-300
 

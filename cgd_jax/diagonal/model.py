@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.checks import as_count
+from cgd_jax._core.checks import as_count
 from cgd_jax.diagonal.inputs import checked_data, checked_scales, one_number
 from cgd_jax.run import Run
 

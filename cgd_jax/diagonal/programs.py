@@ -17,11 +17,11 @@ import numpy as np
 from cgd_jax.diagonal import attractor, tracking
 from cgd_jax.diagonal.model import Weights
 from cgd_jax.diagonal.setting import Setting
-from cgd_jax.sweeps.arrays import Array, namespace
-from cgd_jax.sweeps.cells import Cells
-from cgd_jax.sweeps.checkpoint import Checkpoint
-from cgd_jax.sweeps.engine import GridJob, progress_bar
-from cgd_jax.sweeps.program import CellFunction, Log, Program, Round, round_ends
+from cgd_jax.sweeps.engine.arrays import Array, namespace
+from cgd_jax.sweeps.engine.cells import Cells
+from cgd_jax.sweeps.engine.checkpoint import Checkpoint
+from cgd_jax.sweeps.engine.job import GridJob, progress_bar
+from cgd_jax.sweeps.engine.program import CellFunction, Log, Program, Round, round_ends
 
 MOST_PADDED = 2**14  # runs
 CLOSED_FORM_SIZES = (32, 2**9, MOST_PADDED)  # one sample of two features is cheap to run, and slow to compile

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cgd_jax.checks import as_count
+from cgd_jax._core.checks import as_count
 from cgd_jax.diagonal.interpolators import curvatures, flow_end
 from cgd_jax.diagonal.matrix_free import sharpness_of_each
 from cgd_jax.diagonal.programs import Batch, run_batch
 from cgd_jax.diagonal.regimes import classify, confirmed_in_float32
 from cgd_jax.diagonal.setting import Setting
 from cgd_jax.diagonal.tracking import CRITICAL_ETA_SHARPNESS, tolerance
-from cgd_jax.sweeps.layout import sweep_devices
+from cgd_jax.sweeps.engine.layout import sweep_devices
 
 FLOAT32_RATE_FACTORS = (1.0, 0.999, 1.001)  # Each run is repeated at rates ten tolerances above and below its own.
 HOST_ENTRIES = 2**22

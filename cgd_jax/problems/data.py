@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cgd_jax.checks import as_count
+from cgd_jax._core.checks import as_count
 from cgd_jax.run import PyTree
 
 

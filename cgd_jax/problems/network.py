@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.checks import as_count
+from cgd_jax._core.checks import as_count
 
 Layers = list[dict[str, jax.Array]]
 

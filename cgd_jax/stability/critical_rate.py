@@ -8,8 +8,8 @@ from typing import Self
 import numpy as np
 import scipy.optimize
 
+from cgd_jax._core.inconclusive import warn_inconclusive
 from cgd_jax.curvature.products import working_params
-from cgd_jax.inconclusive import warn_inconclusive
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability import spectra
 from cgd_jax.stability.landscape import NO_HESSIAN, Landscape

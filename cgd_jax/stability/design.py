@@ -5,14 +5,14 @@ import dataclasses
 import numpy as np
 import optax
 
+from cgd_jax._core.trees import flatten_on_host, unflatten
 from cgd_jax.control.controller import cgd
+from cgd_jax.control.gains import MatrixGain
 from cgd_jax.curvature.dense import hessian
 from cgd_jax.curvature.products import working_params
-from cgd_jax.gains import MatrixGain
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.landscape import Landscape
 from cgd_jax.stability.linearization import DENSE_LIMIT, as_learning_rate, offset_to_root, uncertainty
-from cgd_jax.trees import flatten_on_host, unflatten
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.checks import as_count, check_like
+from cgd_jax._core.checks import as_count, check_like
 from cgd_jax.curvature.products import working_params
 from cgd_jax.run import LossFn, PyTree, Run
 from cgd_jax.stability.linearization import Precision, assess, check_concrete, check_dense_size

@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax._core.trees import dot, largest, random_like, total
 from cgd_jax.run import PyTree
 from cgd_jax.stability.stages import differentiating, leaf_sums, pack, unpack, while_loop, zeros_like
 from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_counter, next_update, with_floats
-from cgd_jax.trees import dot, largest, random_like, total
 
 _MOST_ITERATIONS = 40  # each shrinks the error of the solve with I + A about threefold, or more
 _SMALL = 1 / 64  # of the gradient: under a clipping threshold, and over the `eps` that guards a norm

@@ -7,16 +7,16 @@ from typing import Any
 import jax
 import numpy as np
 
+from cgd_jax._core.inconclusive import InconclusiveWarning
+from cgd_jax._core.jaxprs import uses_primitive
+from cgd_jax._core.precision import full_precision
+from cgd_jax._core.trees import flatten, flatten_on_host, unflatten
 from cgd_jax.curvature.products import hessian_product
 from cgd_jax.curvature.spectrum import eigenpairs, sharpness
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.inconclusive import InconclusiveWarning
-from cgd_jax.jaxprs import uses_primitive
-from cgd_jax.precision import full_precision
+from cgd_jax.curvature.true_derivative import with_true_second_derivative
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.linearization import NotApplicableError, Precision, check_concrete, generic_vector
-from cgd_jax.trees import flatten, flatten_on_host, unflatten
-from cgd_jax.true_derivative import with_true_second_derivative
 
 # The most Hessian-vector products to spend on the smallest eigenvalue.
 _SHORT_SEARCH, _LONG_SEARCH = 60, 1000

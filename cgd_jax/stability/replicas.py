@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from cgd_jax._core.precision import full_precision
+from cgd_jax._core.trees import dot, random_like
 from cgd_jax.curvature import stacks
 from cgd_jax.curvature.products import hessian_product
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.precision import full_precision
 from cgd_jax.run import PyTree
 from cgd_jax.stability.critical_rate import UnknownRateError
 from cgd_jax.stability.landscape import Landscape
 from cgd_jax.stability.step_map import StepMap, TracedRun
-from cgd_jax.trees import dot, random_like
 
 _STAGES, _PARTS = 100, 4  # the rate is fixed within a stage, whose parts show how far the growth scatters
 _INCREMENTS = 0.5, 0.005  # the first and the last, in the rate's logarithm

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from cgd_jax._core.trees import dot, flatten_on_host, unflatten
 from cgd_jax.curvature.spectrum import eigenpairs
 from cgd_jax.run import LossFn, PyTree, Run
 from cgd_jax.stability.landscape import Landscape
 from cgd_jax.stability.linearization import Field, generic_vector
 from cgd_jax.stability.step_map import StepMap
-from cgd_jax.trees import dot, flatten_on_host, unflatten
 
 MakeOptimizer = Callable[..., optax.GradientTransformation]
 Spectrum = Callable[[float], np.ndarray]

@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from cgd_jax._core.precision import full_precision
+from cgd_jax._core.tracing import Traced, trace
+from cgd_jax._core.trees import flatten, unflatten
 from cgd_jax.curvature.products import hessian_product
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.precision import full_precision
+from cgd_jax.curvature.true_derivative import with_true_second_derivative
 from cgd_jax.run import PyTree, Run
 from cgd_jax.stability import gain
 from cgd_jax.stability.linearization import Field, Precision, generic_vector
 from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_float, trace_update, with_floats
-from cgd_jax.tracing import Traced, trace
-from cgd_jax.trees import flatten, unflatten
-from cgd_jax.true_derivative import with_true_second_derivative
 
 
 class TracedRun(NamedTuple):

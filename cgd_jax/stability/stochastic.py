@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cgd_jax.checks import as_count, check_choice
+from cgd_jax._core.checks import as_count, check_choice
 from cgd_jax.curvature.dataset import dataset_loss
 from cgd_jax.curvature.products import working_params
 from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import optax
 from jax.interpreters.partial_eval import dce_jaxpr
 
+from cgd_jax._core.precision import widen, working_dtype
+from cgd_jax._core.tracing import Traced, trace
+from cgd_jax._core.updating import call_update, optimizer_gradient, update_keywords
 from cgd_jax.curvature.traced_loss import TracedLoss
-from cgd_jax.precision import widen, working_dtype
 from cgd_jax.run import LossFn, PyTree
-from cgd_jax.tracing import Traced, trace
-from cgd_jax.updating import call_update, optimizer_gradient, update_keywords
 
 
 class Point(NamedTuple):

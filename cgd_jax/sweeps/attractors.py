@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax import trees
-from cgd_jax.checks import as_count
-from cgd_jax.precision import underflow_level, widen
+from cgd_jax._core import trees
+from cgd_jax._core.checks import as_count
+from cgd_jax._core.precision import underflow_level, widen
+from cgd_jax.curvature.true_derivative import with_true_second_derivative
 from cgd_jax.run import PyTree, Run, take_step
-from cgd_jax.true_derivative import with_true_second_derivative
 
 
 class _Tangent(NamedTuple):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 
-from cgd_jax.precision import widen
+from cgd_jax._core.precision import widen
 from cgd_jax.run import Run
 from cgd_jax.sweeps.outcomes import Outcome
 

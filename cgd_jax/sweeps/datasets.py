@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cgd_jax.sweeps.engine import GridJob
+from cgd_jax.sweeps.engine.job import GridJob
 from cgd_jax.sweeps.grid import Axis
 from cgd_jax.sweeps.observers import History, Observer, own_dims
 from cgd_jax.sweeps.outcomes import Outcome

@@ -5,9 +5,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cgd_jax.sweeps import arrays
-from cgd_jax.sweeps.arrays import Array
-from cgd_jax.sweeps.cells import Cells
+from cgd_jax.sweeps.engine import arrays
+from cgd_jax.sweeps.engine.arrays import Array
+from cgd_jax.sweeps.engine.cells import Cells
 
 # One batch can have no gradient along a direction that others do, so stationarity is tested on a sum of batches.
 _BATCHES = 12

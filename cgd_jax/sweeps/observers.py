@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from cgd_jax.checks import as_count
-from cgd_jax.precision import widen
+from cgd_jax._core.checks import as_count
+from cgd_jax._core.precision import widen
+from cgd_jax._core.tracing import is_key
 from cgd_jax.run import PyTree, Run
-from cgd_jax.tracing import is_key
 
 Reading = Callable[[Run], Any]
 

@@ -12,12 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from cgd_jax.precision import underflow_level
-from cgd_jax.sweeps import arrays, flat_runs, reviews
-from cgd_jax.sweeps.arrays import Array, blockwise, largest
-from cgd_jax.sweeps.cells import Cells
+from cgd_jax._core.precision import underflow_level
+from cgd_jax.sweeps import flat_runs, reviews
+from cgd_jax.sweeps.engine import arrays
+from cgd_jax.sweeps.engine.arrays import Array, blockwise, largest
+from cgd_jax.sweeps.engine.cells import Cells
+from cgd_jax.sweeps.engine.program import FIRST_SPAN
 from cgd_jax.sweeps.labels import Label
-from cgd_jax.sweeps.program import FIRST_SPAN
 from cgd_jax.sweeps.stationarity import Neighbourhood, ZeroSearch, find_zero, perturbed
 
 _LEAST_NEAR = 1e-6

@@ -9,11 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cgd_jax.precision import underflow_level
-from cgd_jax.sweeps import arrays, flat_runs
-from cgd_jax.sweeps.arrays import Array, blockwise, largest
-from cgd_jax.sweeps.cells import Cells
-from cgd_jax.sweeps.program import Round
+from cgd_jax._core.precision import underflow_level
+from cgd_jax.sweeps import flat_runs
+from cgd_jax.sweeps.engine import arrays
+from cgd_jax.sweeps.engine.arrays import Array, blockwise, largest
+from cgd_jax.sweeps.engine.cells import Cells
+from cgd_jax.sweeps.engine.program import Round
 
 _ESCAPE_FACTOR = 1e6
 # Minibatch noise can carry a run a long way out and back. This is where a float32 loss overflows.

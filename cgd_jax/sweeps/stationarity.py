@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cgd_jax.sweeps import arrays
-from cgd_jax.sweeps.arrays import Array, blockwise, largest
-from cgd_jax.sweeps.cells import Cells
+from cgd_jax.sweeps.engine import arrays
+from cgd_jax.sweeps.engine.arrays import Array, blockwise, largest
+from cgd_jax.sweeps.engine.cells import Cells
 
 Field = Callable[[Cells, Array], Array]
 

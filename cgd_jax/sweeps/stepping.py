@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cgd_jax._core.tracing import Traced, trace
 from cgd_jax.run import PyTree, Run, step_and_updates
 from cgd_jax.sweeps.observers import Observer, one_array
-from cgd_jax.tracing import Traced, trace
 
 _TAKEN = jax.ShapeDtypeStruct((), jnp.int32)
 

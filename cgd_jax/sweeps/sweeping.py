@@ -12,17 +12,17 @@ from typing import TYPE_CHECKING, Any, Literal
 import jax
 import numpy as np
 
-from cgd_jax.checks import as_count
+from cgd_jax._core.checks import as_count
 from cgd_jax.run import Run
-from cgd_jax.sweeps import hosts
-from cgd_jax.sweeps.checkpoint import Checkpoint
 from cgd_jax.sweeps.datasets import OUTPUTS, check_shapes, extra_dims, to_dataset
-from cgd_jax.sweeps.engine import GridJob, progress_bar
+from cgd_jax.sweeps.engine import hosts
+from cgd_jax.sweeps.engine.checkpoint import Checkpoint
+from cgd_jax.sweeps.engine.job import GridJob, progress_bar
+from cgd_jax.sweeps.engine.layout import CPU_LARGE_GRID, check_fits, sweep_devices, tree_bytes
+from cgd_jax.sweeps.engine.program import round_ends
 from cgd_jax.sweeps.grid import Axis, read_axes, traced_values
-from cgd_jax.sweeps.layout import CPU_LARGE_GRID, check_fits, sweep_devices, tree_bytes
 from cgd_jax.sweeps.observers import Observer, for_large_grid, read_observers
 from cgd_jax.sweeps.outcomes import last_span
-from cgd_jax.sweeps.program import round_ends
 from cgd_jax.sweeps.resolution import check_resolved
 from cgd_jax.sweeps.training import Training
 

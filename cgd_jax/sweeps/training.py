@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from cgd_jax.precision import full_precision, working_dtype
+from cgd_jax._core.precision import full_precision, working_dtype
+from cgd_jax._core.tracing import Traced, trace
 from cgd_jax.run import PyTree, Run
 from cgd_jax.sweeps import outcomes, reviews
-from cgd_jax.sweeps.cells import Cells
+from cgd_jax.sweeps.engine.cells import Cells
+from cgd_jax.sweeps.engine.program import CellFunction, Log, Round
+from cgd_jax.sweeps.engine.replay import replay
 from cgd_jax.sweeps.observers import History, Observer
-from cgd_jax.sweeps.program import CellFunction, Log, Round
-from cgd_jax.sweeps.replay import replay
 from cgd_jax.sweeps.stepping import State, Stepped, trace_result, trace_step, trace_update
-from cgd_jax.tracing import Traced, trace
 
 
 class Closures(NamedTuple):

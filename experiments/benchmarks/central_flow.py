@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 from timing import print_table, seconds
 
 import cgd_jax
-from cgd_jax.stability.complementarity import Complementarity, pack, pairs
+from cgd_jax.flows.complementarity import Complementarity, pack, pairs
 
 sys.path.append(str(Path(__file__).parents[1]))
 import tanh_network

@@ -15,8 +15,8 @@ from timing import first_and_warm, print_table, seconds, side_by_side
 from training_tasks import DEVELOPMENT, adamw
 
 import cgd_jax
+from cgd_jax._core.trees import flatten, unflatten
 from cgd_jax.run import take_step
-from cgd_jax.trees import flatten, unflatten
 
 RUNS = flags.DEFINE_multi_enum(
     "run",

@@ -18,7 +18,7 @@ from sharpness_runs import RUNS, SETTLING, Workload
 from timing import print_table, seconds
 
 import cgd_jax
-from cgd_jax import trees
+from cgd_jax._core import trees
 
 LEAST_ERROR = 1e-5  # the reference is in float32, so no peer is held to less
 

@@ -1,0 +1,1 @@
+"""Is a run in progress stable, and if not, why not?"""

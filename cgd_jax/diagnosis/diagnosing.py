@@ -1,0 +1,211 @@
+"""`diagnose`: is this run stable, how close is it, and which layer?"""
+
+import dataclasses
+import functools
+import itertools
+import textwrap
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from cgd_jax._core.checks import as_count
+from cgd_jax._core.precision import full_precision
+from cgd_jax._core.tracing import trace
+from cgd_jax._core.trees import all_finite, largest
+from cgd_jax.control.step_readings import typical_travel
+from cgd_jax.diagnosis import judgement
+from cgd_jax.diagnosis.edge import mode_shares, read_edge, step_hessian, unread_edge
+from cgd_jax.diagnosis.judgement import Judgement
+from cgd_jax.diagnosis.report import Diagnosis
+from cgd_jax.diagnosis.trials import LEAST_STEPS, RunCopy, is_collapsed, loss_of_scaling, try_steps
+from cgd_jax.run import PyTree, Run
+from cgd_jax.stability.gain import as_whole_step, classify_step, small_gradient
+from cgd_jax.stability.linearization import as_learning_rate, check_concrete
+from cgd_jax.stability.stages import NoDerivativeError, pack
+from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_counter, next_update
+
+_MOST_CALLS = 256  # of the optimiser in one step, as under accumulation
+_MOST_RESIDUAL = 0.25  # over the edge ratio
+
+_NO_LIMIT = "The edge ratio is no limit here, so the step ratio decides: the optimiser"
+_OBJECTIONS = {
+    "climbs": f"{_NO_LIMIT} goes uphill first, as SAM does.",
+    "reads_loss": f"{_NO_LIMIT} sets its step from the loss's value, as a line search does.",
+    "normalizes": f"{_NO_LIMIT} normalises its step, as Lion, Muon, LAMB and hard clipping do.",
+}
+_NO_CURVATURE = "There is no edge ratio: the loss or the update has no finite derivative of the order that it needs."
+_NOT_FOUND = (
+    "There is no edge ratio: the search found no real eigenvalue. Either max_hvps is too low, "
+    "or the eigenvalue is complex, as it can when stop_gradient hides a target that moves."
+)
+
+
+class _Cycle(NamedTuple):
+    """How calls of the optimiser make up a step. Under accumulation or SAM it takes several."""
+
+    wait: int  # calls before the next one that steps downhill
+    calls: int  # in a whole step
+    climbs: bool  # one of them goes uphill
+
+
+class _Reading(NamedTuple):
+    """The edge ratio and the shares of its mode, or why there is none."""
+
+    ratio: float = np.nan
+    shares: PyTree = None
+    note: str = ""
+
+
+@full_precision()
+def diagnose(run: Run, *, learning_rate: float | None = None, trial_steps: int = 24, max_hvps: int = 20) -> Diagnosis:
+    """Is this run stable, how close to the edge is it, and in which layer? Print the result for a report.
+
+    It works on a copy, for any optax optimiser, from what that optimiser's `update` does. From a loop of your
+    own, call `diagnose(Run(loss, params, tx, opt_state=opt_state, batch_fn=batch_fn, step=step))`. Without a
+    `batch_fn`, the loss is taken to be that of a full batch.
+
+    Args:
+        run: The run as it is now.
+        learning_rate: The rate, or a schedule's peak, in whose terms to give `critical_rate`. By default it is
+            the `learning_rate` of `optax.inject_hyperparams`, if the state holds just one.
+        trial_steps: How many steps the copy takes, at least 4.
+        max_hvps: The most Hessian-vector products for the edge ratio. It keeps one vector for each.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, cgd_jax
+        >>> loss = lambda p: 2 * p["sharp"] ** 2 + p["flat"] ** 2 / 2
+        >>> found = cgd_jax.diagnose(cgd_jax.Run(loss, {"sharp": 1.0, "flat": 1.0}, optax.sgd(0.6)), learning_rate=0.6)
+        >>> print(found.verdict, f"{found.edge_ratio:.3f} {found.critical_rate:.3f} {found.shares['sharp']:.0%}")
+        unstable 1.200 0.500 100%
+    """
+    _check(run)
+    trial_steps, max_hvps = as_count("trial_steps", trial_steps, LEAST_STEPS), as_count("max_hvps", max_hvps)
+    rate = _injected_rate(run.opt_state) if learning_rate is None else as_learning_rate(learning_rate)
+    copy = RunCopy.of(run)
+    if not _is_finite(copy.point):
+        found = _without_readings(judgement.DIVERGED, run.params)
+    elif (cycle := _find_cycle(copy)) is None:
+        found = _without_readings(judgement.IDLE, run.params)
+    else:
+        found = _read(copy.called(cycle.wait), cycle, run.batch_fn is not None, trial_steps, max_hvps)
+    factor = _critical_factor(found.edge_ratio, run, copy.update)
+    return dataclasses.replace(found, critical_factor=factor, learning_rate=rate)
+
+
+def _read(copy: RunCopy, cycle: _Cycle, minibatches: bool, trial_steps: int, max_hvps: int) -> Diagnosis:
+    reading = _edge_reading(copy, cycle, max_hvps)
+    # A step of several calls is tried whole, from the call after one that moved.
+    start = copy if cycle.calls == 1 else copy.called()
+    trials, end = try_steps(start, trial_steps, cycle.calls)
+    if is_collapsed(end, trials):
+        return _without_readings(judgement.COLLAPSED, copy.point.params)
+    if np.isnan(reading.ratio) and _is_finite(end.point):
+        # Adam's first step is the gradient's sign. It has an edge only once it has a second moment.
+        later = _edge_reading(end.called(cycle.calls - 1), cycle, max_hvps)
+        note = f"The edge ratio is from {trial_steps} steps on, since the present state has none."
+        reading = reading if np.isnan(later.ratio) else later._replace(note=note)
+    step, scaling = int(end.point.step) // cycle.calls, functools.partial(loss_of_scaling, start, trials)
+    verdict, reason = judgement.judge(reading.ratio, trials, step, minibatches, scaling)
+    shares = start.step_shares(start.called(cycle.calls)) if reading.shares is None else reading.shares
+    found = Diagnosis(
+        verdict,
+        f"{reason} {reading.note}".strip(),
+        jax.tree.map(float, jax.device_get(shares)),
+        reading.ratio,
+        trials.step_ratio,
+        *((float(trials.travel[-1]), float(typical_travel(step))) if minibatches else ()),
+        mean_loss=float(trials.loss.mean(dtype=float)),
+    )
+    # Only a steady run jitters about a mean.
+    is_steady = minibatches and step >= judgement.SETTLED and not found.alarm
+    return dataclasses.replace(found, noise_loss=trials.noise_loss) if is_steady else found
+
+
+def _check(run: Run) -> None:
+    if not isinstance(run, Run):
+        raise TypeError(
+            f"diagnose takes a Run, got {type(run).__name__}. From a loop of your own, "
+            "pass cgd_jax.Run(loss_fn, params, optimizer, opt_state=opt_state)."
+        )
+    check_concrete((run.params, run.opt_state))
+
+
+def _injected_rate(opt_state: PyTree) -> float:
+    found = optax.tree.get_all_with_path(opt_state, "learning_rate")
+    rates = [rate for _, rate in found if jax.tree_util.all_leaves([rate]) and np.shape(rate) == ()]
+    return float(rates[0]) if len(rates) == 1 else np.nan
+
+
+def _critical_factor(edge_ratio: float, run: Run, update: TracedUpdate) -> float:
+    """The ratio follows the rate, unless the step also pulls on a stored copy of the parameters."""
+    init, constants = trace(run.optimizer.init, run.params)
+    copies = init.depends_on([False] * len(constants) + [True] * len(jax.tree.leaves(run.params)))
+    if any(itertools.compress(jax.tree.leaves(copies), update.needs.leaves)):
+        return np.nan
+    return np.inf if edge_ratio <= 0 else 1 / edge_ratio
+
+
+def _without_readings(judged: Judgement, params: PyTree) -> Diagnosis:
+    return Diagnosis(*judged, shares=jax.tree.map(lambda _: np.nan, params))
+
+
+def _find_cycle(copy: RunCopy) -> _Cycle | None:
+    """Call the optimiser until it has twice stepped downhill. The first pause may be a part of a cycle, or warm-up."""
+    update, point, small = copy.update, copy.point, small_gradient(copy.point.grad)
+    downhill, climbs = {}, False
+    for call in range(2 * _MOST_CALLS):
+        updates, state = next_update(update, point._replace(grad=small), 1.0)
+        moves = _moves(updates)
+        if moves and "climbs" in _objections(update, point):
+            climbs = True
+        elif moves:
+            counters = [pair for pair in zip(state, point.state, strict=True) if is_counter(pair[0])]
+            downhill[call] = any(np.less(new, old).any() for new, old in counters)
+        if len(downhill) == 2 or call >= _MOST_CALLS + sum(downhill):
+            break
+        point = point._replace(state=next_update(update, point, 1.0)[1])
+    if not downhill:
+        return None
+    first, last = min(downhill), max(downhill)
+    # Among calls that all move, one whose counter wraps round does more than step, as when Lookahead synchronises.
+    return _Cycle(last if downhill[first] and last == first + 1 else first, max(last - first, 1), climbs)
+
+
+def _objections(update: TracedUpdate, point: Point) -> list[str]:
+    try:
+        return [name for name, holds in classify_step(update, point)._asdict().items() if holds]
+    except NoDerivativeError:
+        return []
+
+
+def _edge_reading(copy: RunCopy, cycle: _Cycle, max_hvps: int) -> _Reading:
+    loss, update, point = copy
+    if cycle.calls > 1 and not cycle.climbs:
+        point = as_whole_step(update, point, cycle.calls)
+    if objections := ["climbs"] if cycle.climbs else _objections(update, point):
+        return _Reading(note=_OBJECTIONS[objections[0]])
+    try:
+        hessian = step_hessian(loss, point.params, point.step)
+        edge = read_edge(hessian, update, point, cycle.calls, unread_edge(point.params), max_hvps)
+    except NoDerivativeError as error:
+        return _Reading(note=f"{_NO_CURVATURE} JAX says: {textwrap.shorten(str(error), 160)}")
+    ratio, residual = float(edge.ratio), float(edge.residual)
+    if np.isnan(ratio):
+        return _Reading(note=_NO_CURVATURE)
+    is_found = residual <= _MOST_RESIDUAL * abs(ratio) + 1e-4
+    return _Reading(ratio, mode_shares(edge)) if is_found else _Reading(note=_NOT_FOUND)
+
+
+@jax.jit
+def _moves(updates: PyTree) -> jax.Array:
+    return largest(pack(updates)) != 0
+
+
+@jax.jit
+def _is_finite(point: Point) -> jax.Array:
+    # The state may hold an infinity, such as the best loss so far.
+    has_nan = jnp.isnan(largest(pack((point.value, floats(point.state)))))
+    return all_finite(pack((point.value, point.grad, point.params))) & ~has_nan
