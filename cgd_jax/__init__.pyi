@@ -35,6 +35,8 @@ from .flows.flow import flow_stability as flow_stability
 from .flows.flow import remark2_gains as remark2_gains
 from .flows.integration import integrate_flow as integrate_flow
 from .run import Run as Run
+from .run import Step as Step
+from .run import take_step as take_step
 from .stability.critical_rate import CriticalRate as CriticalRate
 from .stability.critical_rate import critical_learning_rate as critical_learning_rate
 from .stability.design import GainDesign as GainDesign

@@ -3,23 +3,34 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax._core.checks import as_count
+from cgd_jax._core.checks import as_count, check_like
 from cgd_jax._core.updating import call_update, optimizer_gradient, update_keywords
 
 PyTree = Any
 LossFn = Callable[..., Any]
+BatchFn = Callable[[jax.Array, jax.Array], Any]
+
+# The static and the traced parts of a `Run`.
+_FUNCTIONS = ("loss_fn", "optimizer", "batch_fn")
+_ARRAYS = ("params", "opt_state", "key", "step")
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@jax.tree_util.register_pytree_with_keys_class
+@dataclasses.dataclass(frozen=True, eq=False, init=False)
 class Run:
     """A loss, a point and an optimiser: all that is needed to take the next step.
+
+    A `Run` is a pytree, so it passes through `jit`, `vmap` and `scan`. Its leaves are those of `params`,
+    `opt_state`, `key` and `step`. Its functions are static. `run.replace(...)` gives a copy with other fields, and
+    `run.value_fn()` gives the loss of the next step as a function of the parameters alone.
 
     Args:
         loss_fn: `loss_fn(params)`, or `loss_fn(params, batch)` with a `batch_fn`. Returns a real scalar.
@@ -29,7 +40,7 @@ class Run:
         batch_fn: `batch_fn(key, step)` returns the batch of one step. Its `key` is new at every step:
             `jax.random.fold_in(run.key, step)`.
         key: The source of the batches' keys. Defaults to `jax.random.key(0)`.
-        opt_state: The optimiser's state. Defaults to `optimizer.init(params)`.
+        opt_state: The optimiser's state. If it is left out or None, it is `optimizer.init(params)`.
         step: The number of steps taken so far.
 
     Example:
@@ -38,30 +49,48 @@ class Run:
         >>> history, final = cgd_jax.trajectory(run, steps=2)
         >>> float(final.params), int(final.step)
         (0.25, 2)
+        >>> int(final.replace(optimizer=optax.adam(0.1)).opt_state[0].count)
+        0
     """
 
     loss_fn: LossFn
     params: PyTree
     optimizer: optax.GradientTransformation
-    _: dataclasses.KW_ONLY
-    batch_fn: Callable[[jax.Array, jax.Array], Any] | None = None
-    key: jax.Array | None = None
-    opt_state: PyTree = None
-    step: int | jax.Array = 0
+    batch_fn: BatchFn | None
+    key: jax.Array | None
+    step: int | jax.Array
+    # `dataclasses.replace` passes on every field as if the caller had given it. The state therefore travels with
+    # its optimiser, under another name, so that a state left over can be told from one that was asked for.
+    _held: "_HeldState"
 
-    def __post_init__(self) -> None:
-        if not callable(self.loss_fn):
-            raise TypeError(f"loss_fn must be a function, got {type(self.loss_fn).__name__}.")
-        if not (hasattr(self.optimizer, "init") and hasattr(self.optimizer, "update")):
-            raise TypeError(
-                "optimizer must be an optax transformation such as optax.sgd(0.1), "
-                f"got {type(self.optimizer).__name__}. The order is Run(loss_fn, params, optimizer)."
-            )
-        if isinstance(self.step, int | float):
-            object.__setattr__(self, "step", as_count("step", self.step, least=0))
-        object.__setattr__(self, "params", real_params(self.params))
-        if self.opt_state is None:
-            object.__setattr__(self, "opt_state", self.optimizer.init(self.params))
+    def __init__(
+        self,
+        loss_fn: LossFn,
+        params: PyTree,
+        optimizer: optax.GradientTransformation,
+        *,
+        batch_fn: BatchFn | None = None,
+        key: jax.Array | None = None,
+        opt_state: PyTree = ...,
+        step: int | jax.Array = 0,
+        _held: "_HeldState | None" = None,
+    ) -> None:
+        _check_functions(loss_fn, optimizer)
+        params = real_params(params)
+        if isinstance(step, int | float):
+            step = as_count("step", step, least=0)
+        held = _HeldState(optimizer, _state_for(optimizer, params, opt_state, _held))
+        vars(self).update(loss_fn=loss_fn, optimizer=optimizer, batch_fn=batch_fn)
+        vars(self).update(params=params, key=key, step=step, _held=held)
+
+    @property
+    def opt_state(self) -> PyTree:
+        """The optimiser's state."""
+        return self._held.opt_state
+
+    def replace(self, **changes: Any) -> "Run":
+        """A copy with other values for some arguments. A new optimiser gets a fresh state, unless one is given."""
+        return dataclasses.replace(self, **changes)
 
     def value_fn(self) -> Callable[[PyTree], jax.Array]:
         """The loss as a function of the parameters alone, on the batch of the next step."""
@@ -71,9 +100,72 @@ class Run:
         batch = self.batch_fn(jax.random.fold_in(key, self.step), jnp.asarray(self.step))
         return scalar_loss(lambda params: self.loss_fn(params, batch))
 
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, PyTree]], "_Functions"]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in _ARRAYS]
+        return children, _Functions(getattr(self, name) for name in _FUNCTIONS)
+
+    @classmethod
+    def tree_unflatten(cls, functions: "_Functions", children: Iterable[PyTree]) -> "Run":
+        # JAX rebuilds trees around placeholders too, which the checks of `__init__` would refuse.
+        fields = dict(zip(_FUNCTIONS + _ARRAYS, [*functions, *children], strict=True))
+        held = _HeldState(fields["optimizer"], fields.pop("opt_state"))
+        run = object.__new__(cls)
+        vars(run).update(fields, _held=held)
+        return run
+
+
+class _HeldState(NamedTuple):
+    """An optimiser's state, and the optimiser that it belongs to."""
+
+    optimizer: optax.GradientTransformation
+    opt_state: PyTree
+
+
+class _Functions(tuple):
+    """The static part of a run. It compares by identity, since a callable model may have no hash or no plain `==`."""
+
+    def __hash__(self) -> int:
+        return hash(tuple(map(id, self)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Functions) and all(map(operator.is_, self, other))
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+def _check_functions(loss_fn: LossFn, optimizer: optax.GradientTransformation) -> None:
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function, got {type(loss_fn).__name__}.")
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            "optimizer must be an optax transformation such as optax.sgd(0.1), "
+            f"got {type(optimizer).__name__}. The order is Run(loss_fn, params, optimizer)."
+        )
+
+
+def _state_for(
+    optimizer: optax.GradientTransformation, params: PyTree, given: PyTree, held: _HeldState | None
+) -> PyTree:
+    """The state that was given, or else the held one if it is this optimiser's, or else a fresh one."""
+    if given is ... and held is not None and held.optimizer is optimizer:
+        return held.opt_state
+    if given is ... or given is None:
+        return optimizer.init(params)
+    if held is not None and held.optimizer is not optimizer:
+        fresh = jax.eval_shape(optimizer.init, params)
+        check_like("opt_state", given, fresh, "the state of the new optimiser. Leave it out for a fresh one")
+    return given
+
 
 class Step(NamedTuple):
-    """The run after one step, and the loss and gradient from which it stepped."""
+    """What `take_step` returns.
+
+    Attributes:
+        run: The run after the step.
+        loss: The loss before the step, on that step's batch.
+        grad: The gradient of that loss.
+    """
 
     run: Run
     loss: jax.Array
@@ -81,7 +173,14 @@ class Step(NamedTuple):
 
 
 def take_step(run: Run) -> Step:
-    """Take one optimiser step."""
+    """Take one optimiser step, as `trajectory` and `sweep` do. It can be jitted, vmapped and scanned.
+
+    Example:
+        >>> import jax, optax, cgd_jax
+        >>> run, loss, grad = jax.jit(cgd_jax.take_step)(cgd_jax.Run(lambda x: x**2, 1.0, optax.sgd(0.25)))
+        >>> float(run.params), float(loss), float(grad)
+        (0.5, 1.0, 2.0)
+    """
     return step_and_updates(run)[0]
 
 
@@ -92,7 +191,7 @@ def step_and_updates(run: Run, differentiate: Callable[..., Any] = jax.value_and
     keywords = update_keywords(value_fn, loss, grad)
     updates, opt_state = call_update(run.optimizer, optimizer_gradient(grad), run.opt_state, run.params, **keywords)
     params = optax.apply_updates(run.params, updates)
-    return Step(dataclasses.replace(run, params=params, opt_state=opt_state, step=run.step + 1), loss, grad), updates
+    return Step(run.replace(params=params, opt_state=opt_state, step=run.step + 1), loss, grad), updates
 
 
 def bind_named(value_fn: LossFn, extra: Mapping[str, Any]) -> Callable[[PyTree], Any]:

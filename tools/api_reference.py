@@ -72,6 +72,8 @@ def signature(name: str, function: Any) -> str:
     """Without annotations, and with functions by name, since their text differs between library versions."""
     parameters = []
     for parameter in inspect.signature(function).parameters.values():
+        if parameter.name.startswith("_"):
+            continue
         default = parameter.default
         if callable(default) and default is not parameter.empty:
             default = Verbatim(default.__name__)

@@ -1,6 +1,5 @@
 """`cgd-jax stability`: is this rate stable, why not, and which gains would make it so?"""
 
-import dataclasses
 import warnings
 from collections.abc import Callable
 
@@ -96,7 +95,7 @@ def _point(options: flags.FlagValues, problem: Problem) -> tuple[Run, str]:
         raise ValueError("A run with minibatches has no one loss to minimise. Use --at=start or --at=end.")
     if options.problem in TOY_PROBLEMS:  # No solver reaches the quartic's flat minimum.
         minimum = jnp.full_like(run.params, problem.settings["center"])
-        return dataclasses.replace(run, params=minimum, opt_state=None), "the minimum"
+        return run.replace(params=minimum, opt_state=None), "the minimum"
     # Minima differ in sharpness, and L-BFGS can leap from the start to one that the run would never see.
     end, place = _end(run, options.steps)
     if not end.value_fn()(end.params) < run.value_fn()(run.params):
@@ -118,4 +117,4 @@ def _minimized(run: Run, steps: int) -> Run:
     limits = {"maxiter": steps, "ftol": 0.0, "gtol": 0.0}
     start = flatten_on_host(run.params).astype(float)
     found = scipy.optimize.minimize(objective, start, method="L-BFGS-B", jac=True, options=limits)
-    return dataclasses.replace(run, params=unflatten(found.x, run.params), opt_state=None)
+    return run.replace(params=unflatten(found.x, run.params), opt_state=None)

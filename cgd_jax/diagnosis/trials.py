@@ -1,6 +1,5 @@
 """Trial steps on a copy of a run, and what they show."""
 
-import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +29,7 @@ class RunCopy(NamedTuple):
     @classmethod
     def of(cls, run: Run) -> "RunCopy":
         step, params = np.int32(run.step), widen(run.params)
-        loss = trace_loss(lambda x, step: dataclasses.replace(run, step=step).value_fn()(x), run.params, step)
+        loss = trace_loss(lambda x, step: run.replace(step=step).value_fn()(x), run.params, step)
         update, state = trace_update(
             run.optimizer, run.opt_state, params, lambda at: at.keywords(lambda x: loss(x, at.step))
         )

@@ -1,7 +1,5 @@
 """The stability of an optimiser's step at a point."""
 
-import dataclasses
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -62,7 +60,7 @@ def step_stability(
         check_like("opt_state", opt_state, run.opt_state, "the state of this optimiser for these parameters")
         # In the dtypes of a fresh state, which goes with the widened parameters.
         cast = jax.tree.map(lambda leaf, like: jnp.asarray(leaf, jnp.result_type(like)), opt_state, run.opt_state)
-        run = dataclasses.replace(run, opt_state=cast)
+        run = run.replace(opt_state=cast)
     precision = Precision.at(run.params)
     check_dense_size(precision.count)
     step = StepMap(lambda: run, (), precision, period)

@@ -83,12 +83,12 @@ class Lyapunov:
 def _pushed_forward(run: Run, params: PyTree, floats: list[jax.Array]) -> tuple[PyTree, list[jax.Array]]:
     """The step's Jacobian times a tangent."""
     leaves, structure = jax.tree.flatten(run.opt_state)
-    run = dataclasses.replace(run, loss_fn=with_true_second_derivative(run.loss_fn))
+    run = run.replace(loss_fn=with_true_second_derivative(run.loss_fn))
 
     def step(params: PyTree, floats: list[jax.Array]) -> tuple[PyTree, list[jax.Array], PyTree]:
         given = iter(floats)
         opt_state = structure.unflatten([next(given) if _is_float(leaf) else leaf for leaf in leaves])
-        after, _, grad = take_step(dataclasses.replace(run, params=params, opt_state=opt_state))
+        after, _, grad = take_step(run.replace(params=params, opt_state=opt_state))
         return after.params, _floats(after), grad
 
     point = run.params, _floats(run)
@@ -217,7 +217,7 @@ def _attracts(run: Run, steps: jax.Array, distance: jax.Array) -> jax.Array:
     """Does a copy that is perturbed by a small part of `distance` stay within it in size, after whole periods?"""
 
     def step(taken: jax.Array, state: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        after = take_step(dataclasses.replace(run, params=state[0], opt_state=state[1], step=run.step + taken)).run
+        after = take_step(run.replace(params=state[0], opt_state=state[1], step=run.step + taken)).run
         return after.params, after.opt_state
 
     # In proportion to each entry, so that one which has died out is not revived.

@@ -81,7 +81,7 @@ def trajectory(
         name: (["step", *own_dims(name, records[name].ndim - 1)], storable(records[name]))
         for name in ("loss", "grad_norm", *observers)
     }
-    final = dataclasses.replace(run, params=state.params, opt_state=state.opt_state, step=run.step + steps)
+    final = run.replace(params=state.params, opt_state=state.opt_state, step=run.step + steps)
     return xr.Dataset(variables, {"step": int(run.step) + marks}), final
 
 

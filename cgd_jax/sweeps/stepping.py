@@ -1,7 +1,6 @@
 """A run's step and its observers, traced as functions of the run's state."""
 
 import contextlib
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -80,7 +79,7 @@ _differentiate_once = jax.jit(_differentiate, static_argnums=0, inline=True)
 
 
 def _resume(run: Run, state: State, taken: jax.Array) -> Run:
-    return dataclasses.replace(run, params=state.params, opt_state=state.opt_state, step=run.step + taken)
+    return run.replace(params=state.params, opt_state=state.opt_state, step=run.step + taken)
 
 
 def _trace_for_a_loop(

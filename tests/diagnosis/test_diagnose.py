@@ -43,7 +43,9 @@ def test_a_critical_rate_is_given_only_where_the_ratio_follows_the_rate(name):
     found = diagnose(run, learning_rate=0.01)
     assert found.edge_ratio > 0 and np.isnan(found.critical_rate) == (name != "adamw")
     if name == "adamw":
-        assert diagnose(dataclasses.replace(run, optimizer=make(found.critical_rate))).edge_ratio == pytest.approx(1)
+        assert diagnose(
+            run.replace(optimizer=make(found.critical_rate), opt_state=run.opt_state)
+        ).edge_ratio == pytest.approx(1)
 
 
 def test_the_present_rate_is_the_schedules_and_an_injected_one_is_found():
