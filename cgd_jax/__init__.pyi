@@ -62,3 +62,5 @@ from .sweeps.outcomes import Outcome as Outcome
 from .sweeps.storage import load_result as load_result
 from .sweeps.storage import save_result as save_result
 from .sweeps.sweeping import sweep as sweep
+
+__version__: str

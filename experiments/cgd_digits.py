@@ -7,7 +7,7 @@ import xarray as xr
 from absl import app, flags
 from matplotlib.axes import Axes
 
-from cgd_jax import Outcome, Static, plots, sweep
+from cgd_jax import Static, plots, sweep
 from cgd_jax.cli.counts import define_count
 from cgd_jax.problems import DigitsProblem
 
@@ -53,7 +53,7 @@ def main(_: list[str]) -> None:
     figure, axes = plots.subplots(1, 2, size=(6.5, 4.2))
     for (name, title), ax in zip(SETPOINTS.items(), axes, strict=True):
         runs = result.sel(optimizer=name)
-        diverged = runs.outcome == Outcome.diverged
+        diverged = runs.outcome == "diverged"
         accuracy = runs.held_out_accuracy.where(~diverged)
         print(title)
         print_summary(accuracy)

@@ -10,7 +10,7 @@ import output
 import xarray as xr
 from absl import app, flags
 
-from cgd_jax import Mean, Outcome, Run, Static, diagonal, plots, sweep, trajectory
+from cgd_jax import Mean, Run, Static, diagonal, plots, sweep, trajectory
 from cgd_jax.cli.counts import define_count
 
 X = flags.DEFINE_float("x", 0.5, "The sample is (1, x), where it has two features.")
@@ -42,9 +42,7 @@ def loss_maps(x: float, etas: np.ndarray, alphas: np.ndarray, steps: int) -> xr.
     data = sweep(
         make_run, grid, steps, observe={"share": Mean(lambda run: level(x, run) > 2), "end": partial(level, x)}
     )
-    data = data.assign(above=(data.share * (steps + 1)).round())[["above", "end"]].where(
-        data.outcome == Outcome.converged
-    )
+    data = data.assign(above=(data.share * (steps + 1)).round())[["above", "end"]].where(data.outcome == "converged")
     data["critical"] = ("features", "alpha"), [diagonal.critical_rate([1, x][:d], 1, alpha=alphas) for d in (1, 2)]
     for name, text in {"eta": "learning rate η", "alpha": "initial scale α", "above": "steps above the edge"}.items():
         data[name].attrs["long_name"] = text

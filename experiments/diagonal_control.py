@@ -13,7 +13,7 @@ from absl import app, flags
 from matplotlib import colormaps
 from matplotlib.figure import Figure
 
-from cgd_jax import Outcome, Run, Trailing, cgd, count_labels, diagonal, plots, stabilize, sweep
+from cgd_jax import Run, Trailing, cgd, count_labels, diagonal, plots, stabilize, sweep
 from cgd_jax.cli.counts import define_count
 from cgd_jax.plots.style import LABEL_COLORS
 
@@ -50,7 +50,7 @@ def outcomes() -> xr.Dataset:
     results += [run_all(functools.partial(make_run, tx), grid) for tx in others.values()]
     data = xr.concat(results, "optimizer")
     data["optimizer"] = ["GD", *(f"cgd, k = {k:g}" for k in gains[1:]), *others]
-    data["error"] = data.error.where(data.outcome != Outcome.diverged)
+    data["error"] = data.error.where(data.outcome != "diverged")
     for name, text in {"eta": "learning rate η", "alpha": "initial scale α", "error": "final ‖β − β*‖"}.items():
         data[name].attrs["long_name"] = text
     return data

@@ -7,7 +7,7 @@ import output
 import xarray as xr
 from absl import app, flags
 
-from cgd_jax import Outcome, Run, count_labels, diagonal, plots, sweep
+from cgd_jax import Run, count_labels, diagonal, plots, sweep
 from cgd_jax.cli.counts import define_count
 from cgd_jax.plots.ticks import set_log_scale
 
@@ -35,7 +35,7 @@ def variant(depth: int, batch_size: int | None) -> xr.Dataset:
     result = sweep(
         make_run, grid, STEPS.value, observe={"w": lambda run: jnp.stack([run.params.plus, run.params.minus])}
     )
-    diverged = result.outcome.values == Outcome.diverged
+    diverged = (result.outcome == "diverged").values
     w = np.where(diverged[..., None, None], 0, result.w.values)
     miss = w[..., 0, :] ** depth - w[..., 1, :] ** depth - beta_star
     # Features near zero converge too slowly for a strict test, but a cycle's residual is far above 1%.

@@ -8,7 +8,7 @@ import output
 import xarray as xr
 from absl import app, flags
 
-from cgd_jax import History, Max, Outcome, Run, plots, sweep
+from cgd_jax import History, Max, Run, plots, sweep
 from cgd_jax.cli.counts import define_count
 
 WIDTH = define_count("width", 1000, "n, in f = u·v/√n.")
@@ -45,7 +45,7 @@ def phases(rates: np.ndarray, width: int, seed: int, steps: int) -> xr.Dataset:
 
 def thresholds(data: xr.Dataset) -> tuple[float, float]:
     """The first rates at which the loss rises, and at which the run diverges."""
-    rises, diverges = data.peak_loss > 1.0001 * data.start_loss, data.outcome == Outcome.diverged
+    rises, diverges = data.peak_loss > 1.0001 * data.start_loss, data.outcome == "diverged"
     return float(rises.idxmax()), float(diverges.idxmax())
 
 
@@ -58,7 +58,7 @@ def main(_: list[str]) -> None:
     plots.curves((shown.f**2 / 2).clip(min=1e-6).assign_attrs(long_name="loss"), left)
     data["peak"] = (data.peak_loss / data.start_loss).assign_attrs(long_name="peak loss / first loss")
     data["final"] = (data.rate * data.kernel.isel(step=-1, drop=True)).assign_attrs(long_name="ηλ at the end")
-    finite = data.where(data.outcome != Outcome.diverged)
+    finite = data.where(data.outcome != "diverged")
     plots.curves(finite.peak, middle, x="rate").set_title("Dashed: the published thresholds", fontsize="medium")
     plots.curves(finite.final, right, x="rate", log=False)
     for ax in (middle, right):

@@ -7,7 +7,7 @@ import output
 import xarray as xr
 from absl import app
 
-from cgd_jax import History, Lyapunov, Outcome, Period, Run, plots, sweep
+from cgd_jax import History, Lyapunov, Period, Run, plots, sweep
 from cgd_jax.cli.counts import define_count
 
 CELLS = define_count("cells", 2600, "The number of values of a.", least=100)
@@ -32,7 +32,7 @@ def route(targets: np.ndarray, steps: int) -> xr.Dataset:
 def onsets(data: xr.Dataset) -> dict[str, float]:
     """The least a that shows each behaviour."""
     tests = {f"period {period}": data.period == period for period in (2, 4, 8, 16)}
-    tests |= {"chaos": data.exponent > 0.01, "divergence": data.outcome == Outcome.diverged}
+    tests |= {"chaos": data.exponent > 0.01, "divergence": data.outcome == "diverged"}
     return {name: float(holds.idxmax()) if holds.any() else np.nan for name, holds in tests.items()}
 
 

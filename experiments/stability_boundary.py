@@ -8,7 +8,7 @@ import xarray as xr
 from absl import app, flags
 from matplotlib.figure import Figure
 
-from cgd_jax import GainDesign, Outcome, Run, cgd, design_gains, plots, sweep
+from cgd_jax import GainDesign, Run, cgd, design_gains, plots, sweep
 from cgd_jax.cli.counts import define_count
 from cgd_jax.problems import TOY_PROBLEMS
 from cgd_jax.run import LossFn
@@ -54,7 +54,7 @@ def draw(designs: list[list[GainDesign]], data: xr.Dataset) -> Figure:
 def print_agreement(data: xr.Dataset) -> None:
     for name in LOSSES:
         cells = data.sel(loss=name)
-        agree, converged = cells.predicted == cells.returned, cells.outcome == Outcome.converged
+        agree, converged = cells.predicted == cells.returned, cells.outcome == "converged"
         print(
             f"{name}: the prediction is right in {int(agree.sum())} of {agree.size} cells. "
             f"{int(cells.predicted.sum())} are predicted stable, and {int(converged.sum())} converged."

@@ -9,7 +9,7 @@ import xarray as xr
 from absl import app
 from matplotlib.figure import Figure
 
-from cgd_jax import History, Outcome, Run, cgd, critical_learning_rate, flow_stability, plots, step_stability, sweep
+from cgd_jax import History, Run, cgd, critical_learning_rate, flow_stability, plots, step_stability, sweep
 from cgd_jax.problems import TOY_PROBLEMS
 from cgd_jax.run import LossFn
 
@@ -74,7 +74,7 @@ def boundary() -> xr.DataArray:
 
 
 def outcome_names(result: xr.Dataset) -> list[str]:
-    return [Outcome(value).name for value in result.outcome.values]
+    return result.outcome.astype(str).values.tolist()
 
 
 def draw(data: xr.Dataset) -> Figure:

@@ -11,7 +11,7 @@ import output
 import xarray as xr
 from absl import app
 
-from cgd_jax import Outcome, Run, add_control, plots, problems, stabilize, sweep
+from cgd_jax import Run, add_control, plots, problems, stabilize, sweep
 from cgd_jax.cli.counts import define_count
 
 STEPS = define_count("steps", 400, "Steps in each run.")
@@ -49,7 +49,7 @@ def final_losses(start: Callable[[Any], Run], loss: Callable[[Any], jax.Array], 
         grid = {"method": np.arange(len(names)), "rate": RATES}
         observe = {"final": lambda run: loss(run.params)}
         result = sweep(lambda method, rate: start(optimizer(method, rate)), grid, STEPS.value, observe=observe)
-        return result.final.where(result.outcome != Outcome.diverged).assign_coords(method=names)
+        return result.final.where(result.outcome != "diverged").assign_coords(method=names)
 
     ours = losses(["stabilize(Adam)"], lambda _, rate: stabilize(optax.adam(rate), memory=memory))
     return xr.concat([losses(list(PEERS), peer), ours], "method")

@@ -35,7 +35,7 @@ def one_sample(
     Example:
         >>> import cgd_jax
         >>> result = cgd_jax.diagonal.one_sample(x=0.5, mu=1.0, eta=[0.1, 1.1, 2.6], alpha=0.01, steps=3000)
-        >>> [cgd_jax.diagonal.Regime(label).name for label in result.regime.values]
+        >>> result.regime.astype(str).values.tolist()
         ['gf', 'eos_sustained', 'diverged']
         >>> result.beta.sel(eta=1.1).values.round(3)
         array([0.807, 0.386])
@@ -97,7 +97,7 @@ def analyze(
         >>> import cgd_jax
         >>> X, y = [[1.0, 0.5, 0.0], [0.0, 0.5, 1.0]], [1.0, -1.0]
         >>> result = cgd_jax.diagonal.analyze(X, y, eta=0.5, alpha=0.01, steps=500)
-        >>> cgd_jax.diagonal.Regime(int(result.regime)).name, result.beta.values.round(3) + 0
+        >>> result.regime.astype(str).item(), result.beta.values.round(3) + 0
         ('gf', array([ 1.,  0., -1.]))
     """
     X, y = checked_data(X, y)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cgd_jax.diagonal.regimes import Columns, Regime
+from cgd_jax.sweeps.labels import with_words
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -46,7 +47,7 @@ def dataset(
     )
     for name in LONG_NAMES.keys() & result.variables.keys():
         result.variables[name].attrs["long_name"] = LONG_NAMES[name]
-    return result
+    return with_words(result)
 
 
 def _where_they_apply(runs: Columns, attrs: Mapping[str, Any]) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ from cgd_jax._core.inconclusive import warn_inconclusive
 from cgd_jax.run import Run
 from cgd_jax.sweeps.criteria import Test, read_criterion
 from cgd_jax.sweeps.grid import read_axes, read_axis, traced_values
+from cgd_jax.sweeps.labels import with_words
 from cgd_jax.sweeps.outcomes import Outcome
 from cgd_jax.sweeps.sweeping import sweep_points
 
@@ -110,7 +111,8 @@ def find_boundary(
     variables = {name: xr.Variable(list(axes), column) for name, column in zip(_RESULTS, columns, strict=True)}
     variables["failure"].attrs = Outcome.attributes()
     coords = {name: each.labels for name, each in axes.items()}
-    return xr.Dataset(variables, coords, {"axis": axis, "runs": runs, "max_steps": result.attrs["max_steps"]})
+    attrs = {"axis": axis, "runs": runs, "max_steps": result.attrs["max_steps"]}
+    return with_words(xr.Dataset(variables, coords, attrs))
 
 
 def _is_wide(bracket: _Bracket, scanned: np.ndarray, tol: float) -> np.ndarray:

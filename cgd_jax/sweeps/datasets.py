@@ -7,6 +7,7 @@ import numpy as np
 
 from cgd_jax.sweeps.engine.job import GridJob
 from cgd_jax.sweeps.grid import Axis
+from cgd_jax.sweeps.labels import with_words
 from cgd_jax.sweeps.observers import History, Observer, own_dims
 from cgd_jax.sweeps.outcomes import Outcome
 from cgd_jax.sweeps.storage import storable
@@ -56,4 +57,4 @@ def to_dataset(
         if isinstance(observer := observers.get(name), History):
             coords[extra[0]] = np.arange(0, steps + 1, observer.every)
     variables["outcome"].attrs = Outcome.attributes()
-    return xr.Dataset(variables, coords, {"max_steps": steps})
+    return with_words(xr.Dataset(variables, coords, {"max_steps": steps}))

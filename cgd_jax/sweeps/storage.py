@@ -14,6 +14,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cgd_jax._core.version import __version__
+from cgd_jax.sweeps.labels import with_words
+
 if TYPE_CHECKING:
     import xarray as xr
 
@@ -83,7 +86,7 @@ def load_result(path: PathLike) -> "xr.Dataset":
     if version > FORMAT_VERSION:
         raise ValueError(f"{path} has format {version}, and this cgd_jax reads up to {FORMAT_VERSION}. Upgrade it.")
     original_names = json.loads(result.attrs.pop("original_names", "{}"))
-    return result.rename(original_names) if original_names else result
+    return with_words(result.rename(original_names))
 
 
 @contextlib.contextmanager
@@ -120,9 +123,9 @@ def check_writable(path: Path, overwrite: bool) -> None:
 
 def library_versions() -> dict[str, str]:
     """The versions of Python and of the libraries on which a result's numbers depend."""
-    versions = {"python": platform.python_version()}
-    for name in ("cgd-jax", "jax", "jaxlib", "optax", "numpy", "scipy", "xarray"):
-        # A checkout that is on the path without being installed has no version.
+    versions = {"python": platform.python_version(), "cgd-jax": __version__}
+    for name in ("jax", "jaxlib", "optax", "numpy", "scipy", "xarray"):
+        # A library that is on the path without being installed has no version.
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     return versions

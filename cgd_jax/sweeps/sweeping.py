@@ -80,7 +80,7 @@ def sweep(
         >>> def make_run(eta):
         ...     return cgd_jax.Run(lambda x: x**2, 1.0, optax.sgd(eta))
         >>> result = cgd_jax.sweep(make_run, {"eta": [0.25, 1.0, 1.5]}, steps=200)
-        >>> [cgd_jax.Outcome(label).name for label in result.outcome.values]
+        >>> result.outcome.astype(str).values.tolist()
         ['converged', 'periodic', 'diverged']
     """
     options = {"stop_early": stop_early, "backend": backend, "tile_size": tile_size, "progress": progress}

@@ -12,7 +12,7 @@ import optax
 import pytest
 import xarray as xr
 
-from cgd_jax import Run, count_labels, load_result, save_result, sweep
+from cgd_jax import Run, __version__, count_labels, load_result, save_result, sweep
 from cgd_jax.sweeps.storage import atomic_write
 
 
@@ -38,6 +38,7 @@ def test_plain_xarray_reads_the_values_configuration_and_versions(result, tmp_pa
     assert stored.attrs["format_version"] == 1
     assert json.loads(stored.attrs["config"]) == {"etas": [0.1, 0.2], "data": "x.npz", "seed": None}
     assert json.loads(stored.attrs["library_versions"])["jax"] == jax.__version__
+    assert json.loads(stored.attrs["library_versions"])["cgd-jax"] == __version__
     assert result.attrs == {}
 
 
