@@ -7,11 +7,12 @@ BIN := $(VENV)/bin
 # Several processes share one GPU, and by default the first would take most of its memory.
 export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 
-.PHONY: help reproduce test lint api
+.PHONY: help reproduce benchmark test lint api
 .PRECIOUS: $(VENV)/with-%
 
 help:
 	@echo "make reproduce  Run every experiment, and write figures and data to results/"
+	@echo "make benchmark  Run the benchmarks, or those named in ARGS, and write their tables to docs/benchmarks/"
 	@echo "make test       Run the tests and every example"
 	@echo "make lint       Check style, formatting and types"
 	@echo "make api        Rebuild docs/api.md from the docstrings"
@@ -19,6 +20,9 @@ help:
 
 reproduce: $(VENV)/with-experiments
 	$(BIN)/python experiments/reproduce.py $(ARGS)
+
+benchmark: $(VENV)/with-benchmarks
+	set -f; $(BIN)/python experiments/benchmarks/run_benchmarks.py $(ARGS)
 
 test: $(VENV)/with-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)

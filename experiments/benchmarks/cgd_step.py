@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import optax
 from absl import app, flags
-from timing import print_table, side_by_side
+from timing import print_table, side_by_side, sized
 
 from cgd_jax import cgd
 
-SIZE = flags.DEFINE_integer("size", 10_000_000, "The number of parameters.")
-REPEATS = flags.DEFINE_integer("repeats", 101, "The steps timed for each optimiser.")
+SIZE = flags.DEFINE_integer("size", sized(10_000_000, 100), "The number of parameters.")
+REPEATS = flags.DEFINE_integer("repeats", sized(101, 1), "The steps timed for each optimiser.")
 
 OPTIMIZERS = {
     "sgd": optax.chain(optax.add_decayed_weights(0.01), optax.sgd(1e-3)),
@@ -40,11 +40,10 @@ def stepper(optimizer: optax.GradientTransformation, leaves: int) -> Callable[[]
 
 def main(_: list[str]) -> None:
     rows = []
-    for leaves in (1, 100):
+    for leaves in (1, sized(100, 2)):
         times = side_by_side({name: stepper(tx, leaves) for name, tx in OPTIMIZERS.items()}, REPEATS.value)
         rows.append(
             {
-                "Parameters": f"{SIZE.value:,}",
                 "Arrays": leaves,
                 "SGD with decay, ms": 1e3 * times["sgd"],
                 "cgd, ms": 1e3 * times["cgd"],

@@ -1,11 +1,28 @@
-"""Timing and tables, shared by the benchmarks."""
+"""Sizes, timing and tables, shared by the benchmarks."""
 
+import os
+import platform
+import re
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 import jax
+from absl import flags
+
+Size = TypeVar("Size")
+
+flags.DEFINE_bool("tiny", False, "Only check that the benchmark runs. Its figures then mean nothing.")
+# The flag is read before absl parses it, so that constants and other flags' defaults can depend on it.
+TINY = "--tiny" in sys.argv
+
+
+def sized(full: Size, tiny: Size) -> Size:
+    """`full`, or `tiny` under --tiny. It can be called as a script is imported."""
+    return tiny if TINY else full
 
 
 def seconds(job: Callable[[], Any]) -> float:
@@ -29,9 +46,19 @@ def side_by_side(jobs: Mapping[str, Callable[[], Any]], repeats: int = 3) -> dic
 
 
 def print_table(rows: Sequence[Mapping[str, Any]]) -> None:
-    """Print rows as a Markdown table, under the device and the JAX version."""
+    """Print rows as a Markdown table, with the machine and the JAX version below it."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
     cells = [[row.get(name, "–") for name in columns] for row in rows]
-    print(f"\n{jax.devices()[0].device_kind}, JAX {jax.__version__}\n")
+    print()
     for line in [columns, ["---"] * len(columns), *cells]:
         print("| " + " | ".join(f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in line) + " |")
+    print(f"\nMeasured on {_machine()}, with JAX {jax.__version__}.\n", flush=True)
+
+
+def _machine() -> str:
+    if jax.default_backend() != "cpu":
+        return f"{jax.device_count()} × {jax.devices()[0].device_kind}"
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return f"{cores} cores of {model[1] if model else platform.processor() or platform.machine()}"
