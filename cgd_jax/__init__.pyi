@@ -1,7 +1,7 @@
 from . import diagonal as diagonal
 from . import plots as plots
 from . import problems as problems
-from ._core.inconclusive import InconclusiveWarning as InconclusiveWarning
+from ._core.checks import InconclusiveWarning as InconclusiveWarning
 from .control.controller import Trailing as Trailing
 from .control.controller import add_control as add_control
 from .control.controller import cgd as cgd

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax._core import PyTree
 from cgd_jax._core.checks import as_count, check_like
 from cgd_jax._core.updating import call_update, optimizer_gradient, update_keywords
 
-PyTree = Any
 LossFn = Callable[..., Any]
 BatchFn = Callable[[jax.Array, jax.Array], Any]
 

@@ -1,29 +1,46 @@
-"""Errors for bad arguments, raised before anything is compiled."""
+"""Errors for bad arguments, and the warning that explains a NaN."""
 
-from typing import Any
+import inspect
+import warnings
+from pathlib import Path
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-PyTree = Any
+from cgd_jax._core import PyTree
+from cgd_jax._core.jax_internals import is_traced
 
 _MOST = 2**31 - 1  # Counters are int32.
+_PACKAGE = Path(__file__).parents[1]
+
+
+class InconclusiveWarning(RuntimeWarning):
+    """The method could not answer, so the result is NaN or incomplete. The message gives the reason.
+
+    To stop at one, call `warnings.simplefilter("error", cgd_jax.InconclusiveWarning)`.
+    """
+
+
+def warn_inconclusive(reason: str) -> None:
+    """Warn at the user's line, however deep in the package this is called."""
+    frames = inspect.stack(context=0)
+    outside = (level for level, frame in enumerate(frames, 1) if not Path(frame.filename).is_relative_to(_PACKAGE))
+    warnings.warn(reason, InconclusiveWarning, stacklevel=next(outside))
 
 
 def as_count(name: str, value: float, least: int = 1) -> int:
     """`value` as an int. A whole float, such as 1e4, will do."""
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         raise TypeError(f"{name} must be known before tracing. In a sweep, wrap its axis in cgd_jax.Static.")
     if np.ndim(value) != 0 or not (type(value) is int or np.asarray(value).dtype.kind in "iuf"):
         raise TypeError(f"{name} must be a whole number, got {value!r}.")
     if not float(value).is_integer():
         raise ValueError(f"{name} must be a whole number, got {value}.")
     if not least <= int(value) <= _MOST:
-        raise ValueError(
-            f"{name} must be {f'at least {least}' if value < least else f'at most {_MOST:,}'}, got {value}."
-        )
+        limit = f"at least {least}" if value < least else f"at most {_MOST:,}"
+        raise ValueError(f"{name} must be {limit}, got {value}.")
     return int(value)
 
 
@@ -36,7 +53,7 @@ def check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
 def check_finite(name: str, tree: PyTree) -> None:
     """Refuse anything but finite real numbers. Traced values and schedules cannot be seen yet."""
     for leaf in jax.tree.leaves(tree, is_leaf=lambda node: node is None and node is tree):
-        if isinstance(leaf, jax.core.Tracer) or callable(leaf):
+        if is_traced(leaf) or callable(leaf):
             continue
         if np.asarray(leaf).dtype.kind in "OSUc":
             raise TypeError(f"{name} must be made of real numbers, got {leaf!r}.")

@@ -2,12 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-PyTree = Any
+from cgd_jax._core import PyTree
 
 
 @contextlib.contextmanager

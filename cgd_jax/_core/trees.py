@@ -14,7 +14,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cgd_jax._core.precision import PyTree, working_dtype
+from cgd_jax._core import PyTree
+from cgd_jax._core.precision import working_dtype
 
 
 def total(term: Callable[..., jax.Array], *trees: PyTree) -> jax.Array:

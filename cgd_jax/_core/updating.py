@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-PyTree = Any
+from cgd_jax._core import PyTree
 
 
 def update_keywords(value_fn: Callable[[PyTree], jax.Array], value: jax.Array, grad: PyTree) -> dict[str, Any]:

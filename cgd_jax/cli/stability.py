@@ -9,7 +9,7 @@ import numpy as np
 import scipy.optimize
 from absl import flags
 
-from cgd_jax._core.inconclusive import InconclusiveWarning
+from cgd_jax._core.checks import InconclusiveWarning
 from cgd_jax._core.trees import flatten_on_host, unflatten
 from cgd_jax.cli.options import RATE_NAMES
 from cgd_jax.cli.problem import Problem, load_problem

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cgd_jax._core.jax_internals import collective_axes
 from cgd_jax._core.precision import working_dtype
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params, scalar_loss
 
@@ -53,8 +54,8 @@ def _replica_axes(loss: LossFn, params: PyTree) -> tuple[Hashable, ...]:
     mapped = jax.sharding.get_abstract_mesh().manual_axes
     if not mapped:
         return ()
-    if shared := {effect.name for effect in jax.make_jaxpr(loss)(params).effects if hasattr(effect, "name")}:
-        return tuple(sorted(shared, key=str))
+    if shared := collective_axes(jax.make_jaxpr(loss)(params)):
+        return shared
     raise ValueError(
         "Under pmap or shard_map, value_fn gives each device a loss of its own, on which replicas would drift apart. "
         "Pass stabilize the axis_name over which you average the gradients, or axis_name=() for separate runs."

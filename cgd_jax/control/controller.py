@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 from cgd_jax._core.checks import check_finite
+from cgd_jax._core.jax_internals import is_traced
 from cgd_jax._core.precision import widen
 from cgd_jax.control.gains import Gain, apply_gain, is_function, offset_from, per_leaf
 from cgd_jax.run import PyTree, real_params
@@ -39,7 +40,7 @@ class Trailing:
 
     def __post_init__(self) -> None:
         check_finite("The rate of Trailing", self.rate)
-        traced = isinstance(self.rate, jax.core.Tracer)
+        traced = is_traced(self.rate)
         if not jnp.isscalar(self.rate) or not (traced or 0 < np.asarray(self.rate) <= 1):
             raise ValueError(f"The rate of Trailing must be one number above 0 and at most 1, got {self.rate!r}.")
 

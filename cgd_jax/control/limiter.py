@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax._core.jax_internals import computed_once
 from cgd_jax._core.precision import working_dtype
 from cgd_jax.control.batch import Point, scaled
 from cgd_jax.control.step_readings import WINDOW, extend_path, typical_travel
-from cgd_jax.curvature.fusion import computed_once
 from cgd_jax.run import PyTree
 
 TARGET = 1.7  # the target over the typical travel: the middle of the range in which tuned runs peak

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax._core.loops import run_if
+from cgd_jax._core.jax_internals import run_if
 from cgd_jax._core.precision import working_dtype
 from cgd_jax._core.trees import dot, largest
 from cgd_jax.control.batch import Point, scaled

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax._core.jax_internals import is_traced
 from cgd_jax.run import PyTree
 
 
@@ -73,7 +74,7 @@ class StabilizeReport(NamedTuple):
         return Reason(int(self.reason)).name
 
     def __str__(self) -> str:
-        if isinstance(self.reason, jax.core.Tracer) or jnp.ndim(self.reason):
+        if is_traced(self.reason) or jnp.ndim(self.reason):
             return repr(self)
         cause = f" It last stepped in at step {self.stepped_in_at}, for {self.why}." if self.reason else ""
         return (

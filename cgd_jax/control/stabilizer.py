@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax._core.checks import as_count
+from cgd_jax._core.jax_internals import computed_once, is_traced
 from cgd_jax._core.precision import working_dtype
 from cgd_jax._core.tracing import Traced, trace
 from cgd_jax._core.updating import call_update
@@ -17,7 +18,6 @@ from cgd_jax.control.limiter import LimiterState, Scalars, Sums, init_limiter, i
 from cgd_jax.control.repeated_batch import SearchState, StepFor, init_search, search_if_due
 from cgd_jax.control.report import Decision, PackedReport, Reason, StabilizeReport, init_report, record
 from cgd_jax.control.step_readings import WINDOW
-from cgd_jax.curvature.fusion import computed_once
 from cgd_jax.run import PyTree, real_params
 
 MEMORY = 4  # L-BFGS pairs for a small model. More gain little
@@ -158,7 +158,7 @@ def _control(
     decision, search = _limited(step, cut, skipped, point, limiter.scalars, sums), last.search
     if search is not None:
         revise = functools.partial(search_if_due, decision, search, point, scaled(cut, step), step_for, last.limiter)
-        decision, search = revise() if isinstance(cut, jax.core.Tracer) else _compiled_once(revise)
+        decision, search = revise() if is_traced(cut) else _compiled_once(revise)
     report = record(last.report, decision, _reason(decision, cut, last.limiter))
     # A skipped batch changes nothing. This selects, since on an accelerator a branch would wait for the host.
     after = base_state, limiter._replace(start=None, packed=limiter.packed.at[0].set(decision.scale))

@@ -7,11 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax._core import trees
+from cgd_jax._core import PyTree, trees
 from cgd_jax.curvature import stacks
 from cgd_jax.curvature.dense import descending_eigh
 from cgd_jax.curvature.products import Operator
-from cgd_jax.run import PyTree
 
 
 class Basis(NamedTuple):

@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax._core import trees
+from cgd_jax._core import PyTree, trees
 from cgd_jax._core.precision import working_dtype
 from cgd_jax.curvature import lanczos, stacks
 from cgd_jax.curvature.davidson import Ritz, refine
 from cgd_jax.curvature.lanczos import Goal, Polynomials
 from cgd_jax.curvature.numpy_or_jax import namespace, while_loop
 from cgd_jax.curvature.products import Operator
-from cgd_jax.run import PyTree
 
 
 class Check(NamedTuple):

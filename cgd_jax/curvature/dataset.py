@@ -5,9 +5,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
+from cgd_jax._core import PyTree
 from cgd_jax._core.checks import as_count
 from cgd_jax._core.precision import widen
-from cgd_jax.run import LossFn, PyTree, scalar_loss
+from cgd_jax.run import LossFn, scalar_loss
 
 
 def dataset_loss(batch_loss: LossFn, data: PyTree, batch_size: int) -> Callable[[PyTree], jax.Array]:

@@ -11,13 +11,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax._core.loops import run_if
+from cgd_jax._core import PyTree
+from cgd_jax._core.jax_internals import run_if
 from cgd_jax._core.precision import working_dtype
 from cgd_jax.curvature import stacks
 from cgd_jax.curvature.basis import Basis, extend, rayleigh_ritz, residual_vectors, restart
 from cgd_jax.curvature.lanczos import Goal
 from cgd_jax.curvature.products import Operator
-from cgd_jax.run import PyTree
 
 _PATIENCE = 30  # so many products without progress are never a stall
 

@@ -1,20 +1,17 @@
 """An operator as a matrix, for few parameters."""
 
-import math
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax._core.jaxprs import equations
+from cgd_jax._core import PyTree
+from cgd_jax._core.jax_internals import intermediate_size
 from cgd_jax._core.memory import memory_limit
 from cgd_jax._core.precision import full_precision, widen, working_dtype
+from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import flatten, unflatten
-from cgd_jax.curvature.failure import warn_if_nan
-from cgd_jax.curvature.products import Operator, hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.run import LossFn, PyTree, real_params
+from cgd_jax.curvature.products import Operator, hessian_product, trace_loss, warn_if_nan
+from cgd_jax.run import LossFn, real_params
 
 # Every row of the Hessian in flight has its own copy of the loss's intermediate arrays.
 _BYTES_IN_FLIGHT = 2**26
@@ -45,10 +42,11 @@ def hessian(loss_fn: LossFn, params: PyTree) -> jax.Array:
     return matrix
 
 
-def dense_matrix(operator: Operator, like: PyTree, source: TracedLoss) -> jax.Array:
+def dense_matrix(operator: Operator, like: PyTree, source: Traced) -> jax.Array:
     """The operator's images of the unit vectors, one a row. `source` shows how much memory each takes."""
     size, dtype = optax.tree.size(like), working_dtype(like)
-    rows_at_once = max(1, _BYTES_IN_FLIGHT // (dtype.itemsize * _intermediate_size(source.program.jaxpr)))
+    bytes_per_row = dtype.itemsize * (1 + intermediate_size(source.jaxpr))
+    rows_at_once = max(1, _BYTES_IN_FLIGHT // bytes_per_row)
 
     def row(index: jax.Array) -> jax.Array:
         return flatten(operator(unflatten(jax.nn.one_hot(index, size, dtype=dtype), like)))
@@ -66,7 +64,7 @@ def descending_eigh(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 @jax.jit
-def _hessian(loss: TracedLoss, params: PyTree) -> jax.Array:
+def _hessian(loss: Traced, params: PyTree) -> jax.Array:
     with full_precision():
         return dense_matrix(hessian_product(loss, params), params, loss).T
 
@@ -84,8 +82,3 @@ def check_dense_fits(params: PyTree) -> None:
 
 def _device_memory() -> int:
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", memory_limit())
-
-
-def _intermediate_size(jaxpr: Any) -> int:
-    """The number of entries in the arrays that the loss computes, with a loop's body counted once."""
-    return 1 + sum(math.prod(getattr(var.aval, "shape", ())) for step in equations(jaxpr.eqns) for var in step.outvars)

@@ -14,10 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax._core import trees
+from cgd_jax._core import PyTree, trees
 from cgd_jax.curvature.numpy_or_jax import dot, namespace
 from cgd_jax.curvature.products import Operator
-from cgd_jax.run import PyTree
 
 # A random direction is close enough to orthogonal to an eigenvector to overlook it about this often.
 MISS_PROBABILITY = 1e-3

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax._core import trees
+from cgd_jax._core import PyTree, trees
 from cgd_jax._core.checks import as_count
-from cgd_jax._core.loops import run_if
+from cgd_jax._core.jax_internals import run_if
 from cgd_jax._core.precision import full_precision, widen, working_dtype
+from cgd_jax._core.tracing import Traced
 from cgd_jax.curvature import lanczos, stacks
 from cgd_jax.curvature.certificate import top_pairs
 from cgd_jax.curvature.lanczos import Goal
-from cgd_jax.curvature.packing import on_packed, pack, unpack
-from cgd_jax.curvature.products import hessian_product
+from cgd_jax.curvature.products import hessian_product, product_rounding, trace_loss
 from cgd_jax.curvature.solving import Plan, Problem, solve
 from cgd_jax.curvature.spectrum import check_request, prefers_dense
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.run import LossFn, PyTree, bind_named, real_params
+from cgd_jax.curvature.stacks import from_packed, on_packed, to_packed
+from cgd_jax.run import LossFn, bind_named, real_params
 
 _GUARD_VECTORS = 2  # pairs followed below the k-th, so that one that crosses it is already known
 
@@ -134,7 +134,7 @@ def track_sharpness(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _advance(settings: _Settings, loss: TracedLoss, params: PyTree, state: SharpnessState) -> SharpnessState:
+def _advance(settings: _Settings, loss: Traced, params: PyTree, state: SharpnessState) -> SharpnessState:
     # The readings are no part of the dynamics, so a step that contains them can still be differentiated.
     loss, params, state = jax.lax.stop_gradient((loss, params, state))
     read = functools.partial(_read, settings, loss, params)
@@ -143,8 +143,8 @@ def _advance(settings: _Settings, loss: TracedLoss, params: PyTree, state: Sharp
     return state._replace(updates_seen=optax.safe_increment(state.updates_seen))
 
 
-def _read(settings: _Settings, loss: TracedLoss, params: PyTree, state: SharpnessState) -> SharpnessState:
-    goal = Goal(settings.tol, loss.rounding(params), settings.max_hvps)
+def _read(settings: _Settings, loss: Traced, params: PyTree, state: SharpnessState) -> SharpnessState:
+    goal = Goal(settings.tol, product_rounding(loss, params), settings.max_hvps)
     iterative = _by_davidson if state.guesses else _by_lanczos
     method = _by_dense if prefers_dense(optax.tree.size(params), settings.k) else iterative
     with full_precision():
@@ -155,25 +155,27 @@ def _read(settings: _Settings, loss: TracedLoss, params: PyTree, state: Sharpnes
     return SharpnessState(top, reading.values, ~jnp.isnan(top), reading.products, seen, seen, reading.guesses, error)
 
 
-def _by_dense(settings: _Settings, loss: TracedLoss, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
+def _by_dense(settings: _Settings, loss: Traced, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
     plan = Plan(of_hessian=True, k=settings.k, dense=True, max_products=goal.max_products)
     ritz = solve(plan, Problem(loss, params, preconditioner=None, sign=1.0, tol=goal.tol), None)
     return _Reading(jnp.where(ritz.converged, ritz.values, jnp.nan), ritz.radius, ritz.products, state.guesses)
 
 
-def _by_lanczos(settings: _Settings, loss: TracedLoss, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
+def _by_lanczos(settings: _Settings, loss: Traced, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
     top = lanczos.top_eigenvalue(
-        on_packed(hessian_product(loss, params), params), pack(params), goal, state.updates_seen
+        on_packed(hessian_product(loss, params), params), to_packed(params), goal, state.updates_seen
     )
     return _Reading(top.value[None], top.radius, top.products, state.guesses)
 
 
-def _by_davidson(settings: _Settings, loss: TracedLoss, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
+def _by_davidson(settings: _Settings, loss: Traced, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
     """Refine the older guesses at these parameters."""
     older, *newer = state.guesses
-    start = jax.tree.map(lambda leaf, *rows: trees.sharded_like(jnp.stack(rows), leaf), pack(params), *map(pack, older))
+    start = jax.tree.map(
+        lambda leaf, *rows: trees.sharded_like(jnp.stack(rows), leaf), to_packed(params), *map(to_packed, older)
+    )
     operator = on_packed(hessian_product(loss, params), params)
     ritz = top_pairs(operator, start, settings.k, goal, capacity=2 * len(older), seed=state.updates_seen)
-    newest = tuple(unpack(stacks.take(ritz.vectors, row), like) for row, like in enumerate(older))
+    newest = tuple(from_packed(stacks.take(ritz.vectors, row), like) for row, like in enumerate(older))
     values = jnp.where(ritz.converged, ritz.values[: settings.k], jnp.nan)
     return _Reading(values, ritz.radius, ritz.products, (*newer, newest))

@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cgd_jax._core import trees
-from cgd_jax.run import PyTree
+from cgd_jax._core import PyTree, trees
 
 
 def namespace(tree: PyTree) -> Any:

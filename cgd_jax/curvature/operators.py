@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax._core import trees
+from cgd_jax._core import PyTree, trees
 from cgd_jax._core.checks import check_like
+from cgd_jax._core.jax_internals import lacks_forward_mode
 from cgd_jax._core.precision import full_precision, widen
+from cgd_jax._core.tracing import Traced
 from cgd_jax.curvature.dataset import dataset_loss
-from cgd_jax.curvature.products import Operator, hessian_product, lacks_forward_mode
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss, trace_widened
-from cgd_jax.run import LossFn, PyTree, real_params
+from cgd_jax.curvature.products import Operator, hessian_product, trace_loss, trace_widened
+from cgd_jax.run import LossFn, real_params
 
 
 def hessian_operator(loss_fn: LossFn, params: PyTree) -> Operator:
@@ -77,13 +78,13 @@ def gauss_newton_operator(
     )
 
 
-def trace_operator(matvec: Operator, like: PyTree) -> tuple[TracedLoss, PyTree]:
+def trace_operator(matvec: Operator, like: PyTree) -> tuple[Traced, PyTree]:
     """A user's operator, checked and traced, and arrays in the shapes and shardings of its vectors."""
     if not callable(matvec):
         raise TypeError(f"matvec must be a function, got {type(matvec).__name__}.")
     like = real_params(jax.tree.map(_concrete, like))
     operator = trace_widened(matvec, like)
-    check_like("The result of matvec", operator.program.out_shapes, like, of="its argument")
+    check_like("The result of matvec", operator.out_shapes, like, of="its argument")
     return operator, widen(like)
 
 

@@ -1,17 +1,20 @@
-"""Hessian-vector products of a traced loss, from a pytree to a pytree."""
+"""A loss as the solvers take it: traced, with its Hessian-vector products and their rounding error."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from cgd_jax._core import trees
-from cgd_jax._core.jaxprs import uses_primitive
-from cgd_jax._core.precision import full_precision, widen
-from cgd_jax.curvature.traced_loss import TracedLoss
-from cgd_jax.run import PyTree, real_params
+from cgd_jax._core import PyTree, jax_internals, trees
+from cgd_jax._core.checks import warn_inconclusive
+from cgd_jax._core.jax_internals import is_traced, lacks_forward_mode
+from cgd_jax._core.precision import full_precision, widen, working_dtype
+from cgd_jax._core.tracing import Traced, trace_differentiable
+from cgd_jax.run import LossFn, real_params, scalar_loss
+
+NOT_FINITE = "a product was not finite, as where the loss or its first two derivatives are not"
 
 Operator = Callable[[PyTree], PyTree]
 
@@ -21,7 +24,37 @@ def working_params(params: PyTree) -> PyTree:
     return widen(real_params(params))
 
 
-def hessian_product(loss: TracedLoss, params: PyTree) -> Operator:
+def trace_loss(loss_fn: LossFn, params: PyTree, *args: PyTree) -> Traced:
+    """Trace `loss_fn(params, *args)` for arguments of these shapes, with the parameters as `widen` gives them."""
+    if not callable(loss_fn):
+        raise TypeError(f"loss_fn must be a function, got {type(loss_fn).__name__}.")
+
+    def checked(params: PyTree, *args: PyTree) -> jax.Array:
+        return scalar_loss(lambda x: loss_fn(x, *args))(params)
+
+    return trace_widened(checked, params, *args)
+
+
+def trace_widened(function: Callable[..., PyTree], tree: PyTree, *args: PyTree) -> Traced:
+    """Trace `function` at `widen(tree)`. If it takes only the half-precision leaves themselves, they are cast back."""
+    try:
+        return trace_differentiable(function, widen(tree), *args)
+    except Exception:
+        if all(leaf.dtype == working_dtype(leaf) for leaf in jax.tree.leaves(tree)):
+            raise
+    # This trace differs only in the dtypes, so it raises again any error that had another cause.
+    return trace_differentiable(lambda x, *args: function(optax.tree.cast_like(x, tree), *args), widen(tree), *args)
+
+
+def product_rounding(function: Traced, params: PyTree) -> float:
+    """The error to expect of a product with a unit vector like `params`, over the operator's norm."""
+    dtypes = [leaf.dtype for leaf in jax.tree.leaves(params)] + jax_internals.narrowed_dtypes(function.jaxpr)
+    coarsest = max(map(jnp.finfo, dtypes), key=lambda limits: float(limits.eps))
+    # Half-precision sums accumulate in float32, so their error does not grow with their length.
+    return float(coarsest.eps) * (32 if coarsest.bits >= 32 else 2)
+
+
+def hessian_product(loss: Traced, params: PyTree) -> Operator:
     """v ↦ Hv, as a pytree of the arrays that it keeps. It is NaN where the loss is not finite.
 
     The forward and backward passes at `params` are done once, here, and shared by all products.
@@ -37,37 +70,63 @@ def hessian_product(loss: TracedLoss, params: PyTree) -> Operator:
 
     with full_precision():
         linear = jax.linearize(gradient, params)[1]
-        if loss.program.has_custom_derivative and lacks_forward_mode(linear, params):
+        if loss.has_custom_derivative and lacks_forward_mode(linear, params):
             return jax.tree_util.Partial(_only_output, jax.vjp(gradient, params)[1])
     return linear
 
 
-def lacks_forward_mode(linear: Operator, tangent: PyTree) -> bool:
-    """Does this result of `jax.linearize` pass through a `custom_vjp`, so that only its transpose can be run?"""
-    return uses_primitive(jax.make_jaxpr(linear)(tangent).eqns, "custom_lin")
+def with_true_second_derivative(loss_fn: LossFn, *, straight_through: bool = False) -> LossFn:
+    """`loss_fn`, with the same value and gradient, and a gradient that is differentiated as the function that it is.
+
+    `stop_gradient` and `custom_vjp` shape a loss's gradient. When JAX differentiates that gradient again, it still
+    holds a stopped target fixed, although the target moves with the parameters, and it refuses the custom rule.
+
+    Args:
+        loss_fn: `loss_fn(params)` or `loss_fn(params, batch)`.
+        straight_through: Keep straight-through estimators of rounding. The true slope is zero, and holds only for
+            a change too small to cross a rounding level.
+    """
+
+    def loss(params: PyTree, *batch: PyTree) -> jax.Array:
+        on_batch = scalar_loss(lambda params: loss_fn(params, *batch))
+        plain = jax_internals.without_derivative_rules(jax.value_and_grad(on_batch), straight_through=straight_through)
+
+        def rule(primals: tuple[PyTree], tangents: tuple[PyTree]) -> tuple[jax.Array, jax.Array]:
+            value, grad = plain(*primals)
+            return value, jnp.asarray(trees.dot(grad, *tangents), value.dtype)
+
+        function = jax.custom_jvp(on_batch)
+        function.defjvp(rule)
+        return function(params)
+
+    return loss
+
+
+def warn_if_nan(name: str, value: jax.Array, reason: Callable[[], str] = lambda: NOT_FINITE) -> None:
+    """Warn if `value` holds a NaN. Under `jit` or `vmap` that is not known yet."""
+    if not is_traced(value) and np.isnan(np.asarray(value)).any():
+        warn_inconclusive(f"{name} is NaN: {reason()}.")
 
 
 def _only_output(pull_back: Callable[[PyTree], tuple[PyTree]], vector: PyTree) -> PyTree:
     return pull_back(vector)[0]
 
 
-def _mapped_axes(loss: TracedLoss) -> tuple[Any, ...]:
+def _mapped_axes(loss: Traced) -> tuple[Hashable, ...]:
     """The axes of `pmap` or `shard_map` across which the loss communicates.
 
     Under `pmap` a derivative of such a loss is each device's own, and only their mean is the loss's.
     """
-    jaxpr = loss.program.jaxpr
-    varying = {axis for var in [*jaxpr.invars, *jaxpr.outvars] for axis in var.aval.manual_axis_type.varying}
-    if varying:
+    if varying := jax_internals.varying_axes(loss.jaxpr):
         raise ValueError(
             f"Inside shard_map, the parameters and the loss must be the same on every device, but they vary over "
-            f"{sorted(varying)}. Take the pmean of the loss. For sharded parameters, make the call outside "
+            f"{sorted(varying, key=str)}. Take the pmean of the loss. For sharded parameters, make the call outside "
             "shard_map, where nothing is gathered."
         )
-    return tuple(sorted({effect.name for effect in jaxpr.effects if hasattr(effect, "name")}, key=str))
+    return jax_internals.collective_axes(loss.jaxpr)
 
 
-def _same_on_all_devices(params: PyTree, axes: tuple[Any, ...]) -> jax.Array | bool:
+def _same_on_all_devices(params: PyTree, axes: tuple[Hashable, ...]) -> jax.Array | bool:
     """`pmap` does not say which leaves are shared, so a Hessian over parameters that differ cannot be formed."""
     if not axes:
         return True

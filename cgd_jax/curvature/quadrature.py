@@ -11,17 +11,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax._core import trees
+from cgd_jax._core import PyTree, trees
 from cgd_jax._core.checks import as_count
 from cgd_jax._core.precision import full_precision
+from cgd_jax._core.tracing import Traced
 from cgd_jax.curvature import lanczos
 from cgd_jax.curvature.dense import descending_eigh
-from cgd_jax.curvature.failure import warn_if_nan
 from cgd_jax.curvature.operators import trace_operator
-from cgd_jax.curvature.packing import on_packed, pack
-from cgd_jax.curvature.products import Operator
-from cgd_jax.curvature.traced_loss import TracedLoss
-from cgd_jax.run import PyTree
+from cgd_jax.curvature.products import Operator, warn_if_nan
+from cgd_jax.curvature.stacks import on_packed, to_packed
 
 
 class SpectralDensity(NamedTuple):
@@ -100,8 +98,8 @@ def estimate_trace(matvec: Operator, like: PyTree, *, key: jax.Array, samples: i
 
 
 @functools.partial(jax.jit, static_argnames=("depth", "samples"))
-def _density(matvec: TracedLoss, like: PyTree, key: jax.Array, depth: int, samples: int) -> SpectralDensity:
-    operator, like = on_packed(matvec, like), pack(like)
+def _density(matvec: Traced, like: PyTree, key: jax.Array, depth: int, samples: int) -> SpectralDensity:
+    operator, like = on_packed(matvec, like), to_packed(like)
 
     def step(last: lanczos.Recurrence, _: None) -> tuple[lanczos.Recurrence, tuple[jax.Array, jax.Array]]:
         now = lanczos.advance(operator, last)
@@ -121,8 +119,8 @@ def _density(matvec: TracedLoss, like: PyTree, key: jax.Array, depth: int, sampl
 
 
 @functools.partial(jax.jit, static_argnames="samples")
-def _trace(matvec: TracedLoss, like: PyTree, key: jax.Array, samples: int) -> TraceEstimate:
-    operator, like = on_packed(matvec, like), pack(like)
+def _trace(matvec: Traced, like: PyTree, key: jax.Array, samples: int) -> TraceEstimate:
+    operator, like = on_packed(matvec, like), to_packed(like)
 
     def sample(seed: jax.Array) -> jax.Array:
         signs = _signs(like, seed)

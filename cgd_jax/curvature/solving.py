@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax._core import trees
+from cgd_jax._core import PyTree, trees
+from cgd_jax._core.jax_internals import is_traced
 from cgd_jax._core.precision import full_precision, working_dtype
+from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import unflatten
 from cgd_jax.curvature import host, lanczos, stacks
 from cgd_jax.curvature.certificate import top_pairs
@@ -16,10 +18,8 @@ from cgd_jax.curvature.davidson import Ritz
 from cgd_jax.curvature.dense import dense_matrix, descending_eigh
 from cgd_jax.curvature.lanczos import Goal, TopValue
 from cgd_jax.curvature.numpy_or_jax import namespace
-from cgd_jax.curvature.packing import on_packed, pack, unpack
-from cgd_jax.curvature.products import Operator, hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss
-from cgd_jax.run import PyTree
+from cgd_jax.curvature.products import Operator, hessian_product, product_rounding
+from cgd_jax.curvature.stacks import from_packed, on_packed, to_packed
 
 
 class Plan(NamedTuple):
@@ -34,7 +34,7 @@ class Plan(NamedTuple):
 class Problem(NamedTuple):
     """The part of a request that is data."""
 
-    function: TracedLoss
+    function: Traced
     params: PyTree
     preconditioner: PyTree
     sign: Any  # −1 for the lower end of the spectrum
@@ -46,7 +46,7 @@ def solve(plan: Plan, problem: Problem, guesses: PyTree) -> Ritz:
     """The k pairs at the end of the spectrum that the problem's sign chooses."""
     with full_precision():
         ritz = _dense_pairs(plan, problem) if plan.dense else _iterated_pairs(plan, problem, guesses)
-        vectors = jax.vmap(lambda packed: unpack(packed, problem.params))(ritz.vectors)
+        vectors = jax.vmap(lambda packed: from_packed(packed, problem.params))(ritz.vectors)
         return _as_asked(ritz._replace(vectors=vectors), problem.sign, _goal(plan, problem))
 
 
@@ -56,7 +56,7 @@ def solve_on_host(plan: Plan, problem: Problem, bound: float) -> Ritz | None:
     if plan.dense or size > host.MAX_SIZE or jax.default_backend() != "cpu" or jax.device_count() > 1:
         return None
     data = jax.device_put(problem)  # under jit, this makes tracers of constants too
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(data)):
+    if is_traced(data):
         return None
     goal, product = _goal(plan, problem), functools.partial(_flat_product, plan.of_hessian, data)
     ritz = host.top_pairs(product, size, dtype, plan.k, goal, bound)
@@ -83,12 +83,12 @@ def top_if_converged(ritz: Ritz) -> TopValue:
 def first_guesses(params: PyTree, k: int, start: PyTree = None, stacked: bool = False) -> PyTree:
     """`start` in a shape that lets cold and warm calls share one compiled solver."""
     # A row of zeros is drawn at random.
-    guesses = stacks.zeros(pack(params), k)
+    guesses = stacks.zeros(to_packed(params), k)
     if start is None:
         return guesses
     given = stacks.take(start, slice(k)) if stacked else jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], start)
     given = jax.tree.map(trees.sharded_like, optax.tree.cast_like(given, params), params)
-    return stacks.put(guesses, 0, jax.vmap(pack)(given))
+    return stacks.put(guesses, 0, jax.vmap(to_packed)(given))
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -111,18 +111,18 @@ def _operator(of_hessian: bool, problem: Problem) -> Operator:
     def scaled(vector: PyTree) -> PyTree:
         if problem.preconditioner is None:
             return vector
-        diagonal = pack(optax.tree.cast_like(problem.preconditioner, params))
+        diagonal = to_packed(optax.tree.cast_like(problem.preconditioner, params))
         return jax.tree.map(lambda x, p: x * jax.lax.rsqrt(p), vector, diagonal)
 
     return lambda vector: optax.tree.scale(problem.sign, scaled(product(scaled(vector))))
 
 
 def _goal(plan: Plan, problem: Problem) -> Goal:
-    return Goal(problem.tol, problem.function.rounding(problem.params), plan.max_products)
+    return Goal(problem.tol, product_rounding(problem.function, problem.params), plan.max_products)
 
 
 def _dense_pairs(plan: Plan, problem: Problem) -> Ritz:
-    operator, like = _operator(plan.of_hessian, problem), pack(problem.params)
+    operator, like = _operator(plan.of_hessian, problem), to_packed(problem.params)
     matrix = dense_matrix(operator, like, problem.function)
     spectrum, vectors = descending_eigh(matrix)
     values, vectors, radius = spectrum[: plan.k], vectors[: plan.k], jnp.max(jnp.abs(spectrum))
@@ -159,7 +159,7 @@ def _pairs_jvp(plan: Plan, primals: tuple[Problem, PyTree], tangents: tuple[Prob
 def _lanczos_value(plan: Plan, problem: Problem, bound: float) -> TopValue:
     goal = _goal(plan, problem)._replace(tol=bound)
     seed = jax.lax.optimization_barrier(0)  # XLA would build a constant into a kernel of its own for every leaf
-    return lanczos.top_eigenvalue(_operator(plan.of_hessian, problem), pack(problem.params), goal, seed)
+    return lanczos.top_eigenvalue(_operator(plan.of_hessian, problem), to_packed(problem.params), goal, seed)
 
 
 @_lanczos_value.defjvp

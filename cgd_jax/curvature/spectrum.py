@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax._core import PyTree
 from cgd_jax._core.checks import as_count, check_choice, check_like, shape_difference
 from cgd_jax._core.precision import widen
+from cgd_jax._core.tracing import Traced
 from cgd_jax.curvature.davidson import Ritz
 from cgd_jax.curvature.dense import check_dense_fits
-from cgd_jax.curvature.failure import warn_if_nan, why_unconverged
+from cgd_jax.curvature.lanczos import TopValue
 from cgd_jax.curvature.operators import trace_operator
-from cgd_jax.curvature.products import Operator
+from cgd_jax.curvature.products import NOT_FINITE, Operator, trace_loss, warn_if_nan
 from cgd_jax.curvature.solving import Plan, Problem, first_guesses, solve, solve_on_host, top_if_converged, top_value
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.run import LossFn, PyTree, real_params
+from cgd_jax.run import LossFn, real_params
 
 # Up to here the whole matrix takes no more products than an iteration would, and compiles sooner.
 DENSE_UP_TO = 64
@@ -144,7 +145,7 @@ def sharpness(loss_fn: LossFn, params: PyTree, *, start: PyTree = None, **option
         return jax.device_put(ritz.values[0])
     else:
         top = top_value(plan, problem, bound)
-    warn_if_nan("The sharpness", top.value, lambda: why_unconverged(top, None if plan.dense else plan.max_products))
+    warn_if_nan("The sharpness", top.value, lambda: _why_unconverged(top, None if plan.dense else plan.max_products))
     return top.value
 
 
@@ -162,7 +163,7 @@ def prefers_dense(size: int, k: int) -> bool:
 
 
 def _request(
-    function: TracedLoss,
+    function: Traced,
     params: PyTree,
     k: int,
     *,
@@ -198,3 +199,15 @@ def _solve(plan: Plan, problem: Problem, start: PyTree) -> Ritz:
     if stacked:
         check_like("start", start, problem.params, leading_axes=1)
     return solve(plan, problem, None if plan.dense else first_guesses(problem.params, plan.k, start, stacked))
+
+
+def _why_unconverged(top: TopValue, max_products: int | None) -> str:
+    """Why a solver with this budget, if it had one, gave up."""
+    if not jnp.isfinite(top.radius):
+        return NOT_FINITE
+    if max_products is not None and int(top.products) + 2 >= max_products:  # Davidson needs two to go on
+        return f"it had not converged after {top.products} Hessian-vector products. Raise max_hvps, or tol"
+    return (
+        "the Hessian-vector products are not those of a symmetric matrix. A custom derivative or a stop_gradient "
+        "can cause that, and so can rounding noise that is larger than tol"
+    )

@@ -2,8 +2,9 @@
 
 from typing import Any
 
-import jax
 import numpy as np
+
+from cgd_jax._core.jax_internals import is_traced
 
 # For each optax name, its default β and whether it is an average (weights summing to 1) or a sum.
 _MOMENTA = {"sgd": (0.0, False), "rmsprop": (0.0, False), "adam": (0.9, True), "adamw": (0.9, True)}
@@ -41,9 +42,9 @@ def stability_threshold(
         raise ValueError(f'weight_decay applies to "adamw" alone, not to {optimizer!r}.')
     default, averaged = _MOMENTA[optimizer]
     beta = default if momentum is None else momentum
-    if not isinstance(learning_rate, jax.core.Tracer) and (callable(learning_rate) or not np.all(learning_rate > 0)):
+    if not is_traced(learning_rate) and (callable(learning_rate) or not np.all(learning_rate > 0)):
         raise ValueError(f"learning_rate must be a positive number or array, got {learning_rate}.")
-    if not isinstance(beta, jax.core.Tracer) and not np.all((beta >= 0) & (beta < 1)):
+    if not is_traced(beta) and not np.all((beta >= 0) & (beta < 1)):
         raise ValueError(f"momentum must be at least 0 and below 1, got {beta}.")
     decay = 0.0 if optimizer != "adamw" else 1e-4 if weight_decay is None else weight_decay
     # At the threshold the gradient changes sign at every step. This is the momentum's gain on such a signal.

@@ -13,7 +13,7 @@ import optax
 
 from cgd_jax._core.checks import as_count
 from cgd_jax._core.precision import full_precision
-from cgd_jax._core.tracing import trace
+from cgd_jax._core.tracing import Traced, trace
 from cgd_jax._core.trees import all_finite, largest
 from cgd_jax.control.step_readings import typical_travel
 from cgd_jax.diagnosis import judgement
@@ -25,7 +25,7 @@ from cgd_jax.run import PyTree, Run
 from cgd_jax.stability.gain import as_whole_step, classify_step, small_gradient
 from cgd_jax.stability.linearization import as_learning_rate, check_concrete
 from cgd_jax.stability.stages import NoDerivativeError, pack
-from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_counter, next_update
+from cgd_jax.stability.traced_update import Point, floats, is_counter, needs, next_update
 
 _MOST_CALLS = 256  # of the optimiser in one step, as under accumulation
 _MOST_RESIDUAL = 0.25  # over the edge ratio
@@ -139,11 +139,11 @@ def _injected_rate(opt_state: PyTree) -> float:
     return float(rates[0]) if len(rates) == 1 else np.nan
 
 
-def _critical_factor(edge_ratio: float, run: Run, update: TracedUpdate) -> float:
+def _critical_factor(edge_ratio: float, run: Run, update: Traced) -> float:
     """The ratio follows the rate, unless the step also pulls on a stored copy of the parameters."""
     init, constants = trace(run.optimizer.init, run.params)
     copies = init.depends_on([False] * len(constants) + [True] * len(jax.tree.leaves(run.params)))
-    if any(itertools.compress(jax.tree.leaves(copies), update.needs.leaves)):
+    if any(itertools.compress(jax.tree.leaves(copies), needs(update).leaves)):
         return np.nan
     return np.inf if edge_ratio <= 0 else 1 / edge_ratio
 
@@ -174,7 +174,7 @@ def _find_cycle(copy: RunCopy) -> _Cycle | None:
     return _Cycle(last if downhill[first] and last == first + 1 else first, max(last - first, 1), climbs)
 
 
-def _objections(update: TracedUpdate, point: Point) -> list[str]:
+def _objections(update: Traced, point: Point) -> list[str]:
     try:
         return [name for name, holds in classify_step(update, point)._asdict().items() if holds]
     except NoDerivativeError:

@@ -11,18 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax._core.jaxprs import uses_primitive
+from cgd_jax._core.jax_internals import stops_gradient
 from cgd_jax._core.precision import working_dtype
-from cgd_jax._core.tracing import trace
+from cgd_jax._core.tracing import Traced, trace
 from cgd_jax._core.trees import dot
-from cgd_jax.curvature.products import Operator, hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss
-from cgd_jax.curvature.true_derivative import with_true_second_derivative
+from cgd_jax.curvature.products import Operator, hessian_product, with_true_second_derivative
 from cgd_jax.diagnosis.arnoldi import Ritz, rightmost_pair
 from cgd_jax.run import PyTree
 from cgd_jax.stability.gain import alternating_response, generic_direction
 from cgd_jax.stability.stages import differentiating, pack, unpack, zeros_like
-from cgd_jax.stability.traced_update import Point, TracedUpdate
+from cgd_jax.stability.traced_update import Point
 
 TOLERANCE = 0.01  # of the residual, over the ratio. The ratio's own error is about its square, over the gap.
 # The random part of the starting vector. Some stays beside an old mode, so that a new one is found in time.
@@ -59,16 +57,16 @@ def mode_shares(edge: Edge) -> PyTree:
 
 
 @jax.jit
-def step_hessian(loss: TracedLoss, params: PyTree, *args: Any) -> Operator:
+def step_hessian(loss: Traced, params: PyTree, *args: Any) -> Operator:
     """The Jacobian of the gradient of `loss(params, *args)`, in which a target behind `stop_gradient` moves too."""
-    has_targets = uses_primitive(loss.program.jaxpr.eqns, "stop_gradient")
+    has_targets = stops_gradient(loss.jaxpr)
     moving = with_true_second_derivative(loss, straight_through=True) if has_targets else loss
-    program, constants = trace(lambda x: moving(x, *args), params)
+    traced, closure = trace(lambda x: moving(x, *args), params)
     with differentiating():
-        return hessian_product(TracedLoss(constants, program), params)
+        return hessian_product(traced.bind(closure), params)
 
 
-def read_edge(hessian: Operator, update: TracedUpdate, point: Point, calls: Any, last: Edge, max_hvps: int) -> Edge:
+def read_edge(hessian: Operator, update: Traced, point: Point, calls: Any, last: Edge, max_hvps: int) -> Edge:
     """The edge ratio at a call of `update` that does the work of `calls` calls (see `gain.as_whole_step`)."""
     params, size = point.params, optax.tree.size(point.params)
     grad, last = pack(point.grad), last._replace(mode=pack(last.mode))

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax._core.checks import as_count
-from cgd_jax._core.loops import run_if
+from cgd_jax._core.jax_internals import run_if
 from cgd_jax._core.precision import full_precision, widen, working_dtype
+from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import largest
 from cgd_jax._core.updating import call_update
 from cgd_jax.control.step_readings import Trial, extend_path, relative_travel, try_step
-from cgd_jax.curvature.products import working_params
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.curvature.products import trace_loss, working_params
 from cgd_jax.diagnosis.edge import TOLERANCE, Edge, mode_shares, read_edge, step_hessian, unread_edge
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params
 from cgd_jax.stability.gain import as_whole_step, classify_step
 from cgd_jax.stability.stages import NoDerivativeError
-from cgd_jax.stability.traced_update import Point, TracedUpdate, trace_update
+from cgd_jax.stability.traced_update import Point, needs, trace_update
 
 _TRIALS = 2  # steps that are tried for a reading: both phases of an oscillation
 _TRIAL_DECAY = 0.8
@@ -70,8 +70,8 @@ class EdgeState(NamedTuple):
 class _Call(NamedTuple):
     """One call of the optimiser. `value` and `grad` are those of `loss`, or None if they were not given."""
 
-    loss: TracedLoss
-    update: TracedUpdate
+    loss: Traced
+    update: Traced
     point: Point
     updates: PyTree
     value: jax.Array | None
@@ -214,7 +214,7 @@ def _edge(call: _Call, calls: jax.Array, max_hvps: int, state: EdgeState) -> tup
 
     try:
         # An optimiser that had an edge keeps it, unless it reads the loss.
-        readable, climbed = run_if(jnp.isnan(last.ratio) | call.update.needs.value, classified, (True, climbed))
+        readable, climbed = run_if(jnp.isnan(last.ratio) | needs(call.update).value, classified, (True, climbed))
         _, edge = jax.lax.while_loop(lambda carry: carry[0] > 0, refine, (jnp.where(readable, most_rounds, 0), last))
     except NoDerivativeError:
         return last, climbed

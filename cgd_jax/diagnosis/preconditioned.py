@@ -8,24 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax._core.inconclusive import warn_inconclusive
+from cgd_jax._core.checks import warn_inconclusive
+from cgd_jax._core.jax_internals import is_traced
 from cgd_jax._core.precision import full_precision
+from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import total
-from cgd_jax.curvature.products import working_params
+from cgd_jax.curvature.products import trace_loss, working_params
 from cgd_jax.curvature.spectrum import sharpness
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
 from cgd_jax.run import LossFn, PyTree, real_params
 from cgd_jax.stability.gain import StepKind, alternating_response, classify_step, generic_direction
 from cgd_jax.stability.stages import pack, unpack, zeros_like
-from cgd_jax.stability.traced_update import (
-    Point,
-    TracedUpdate,
-    floats,
-    next_update,
-    trace_update,
-    value_and_grad,
-    with_floats,
-)
+from cgd_jax.stability.traced_update import Point, floats, next_update, trace_update, value_and_grad, with_floats
 
 
 def preconditioned_sharpness(
@@ -71,7 +64,7 @@ def preconditioned_sharpness(
     loss, wide = trace_loss(loss_fn, real_params(params)), working_params(params)
     update, state = trace_update(optimizer, opt_state, wide, lambda at: at.keywords(loss))
     diagonal, unit = _critical_curvatures(loss, update, wide, state)
-    if not isinstance(unit, jax.core.Tracer) and np.isnan(unit):
+    if not is_traced(unit) and np.isnan(unit):
         warn_inconclusive("The preconditioned sharpness is NaN: this step is no fixed diagonal times a momentum.")
         return unit
     return threshold * unit * sharpness(loss_fn, params, preconditioner=diagonal, **options)
@@ -79,7 +72,7 @@ def preconditioned_sharpness(
 
 @full_precision()
 def _critical_curvatures(
-    loss: TracedLoss, update: TracedUpdate, params: PyTree, state: list[jax.Array]
+    loss: Traced, update: Traced, params: PyTree, state: list[jax.Array]
 ) -> tuple[PyTree, jax.Array]:
     """The curvature at which each entry would overshoot, and a factor that is 1, or NaN if there is none."""
     loss, update, params, state = jax.lax.stop_gradient((loss, update, params, state))

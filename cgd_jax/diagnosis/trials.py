@@ -8,13 +8,13 @@ import numpy as np
 import optax
 
 from cgd_jax._core.precision import widen
-from cgd_jax._core.tracing import trace
+from cgd_jax._core.tracing import Traced, trace
 from cgd_jax._core.trees import dot
 from cgd_jax.control.step_readings import Trial, extend_path, relative_travel, try_step
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.curvature.products import trace_loss
 from cgd_jax.run import PyTree, Run
 from cgd_jax.stability.stages import zeros_like
-from cgd_jax.stability.traced_update import Point, TracedUpdate, next_update, trace_update, value_and_grad
+from cgd_jax.stability.traced_update import Point, next_update, trace_update, value_and_grad
 
 LEAST_STEPS = 4
 
@@ -22,8 +22,8 @@ LEAST_STEPS = 4
 class RunCopy(NamedTuple):
     """A run in float32 at least, and without its monitors. The loss takes the parameters and the step's number."""
 
-    loss: TracedLoss
-    update: TracedUpdate
+    loss: Traced
+    update: Traced
     point: Point
 
     @classmethod
@@ -152,7 +152,7 @@ def is_collapsed(copy: RunCopy, trials: Trials) -> bool:
 
 
 _add_scaled = jax.jit(optax.tree.add_scale)
-_value = jax.jit(TracedLoss.__call__)
+_value = jax.jit(Traced.__call__)
 
 
 @jax.jit(donate_argnames="sums")

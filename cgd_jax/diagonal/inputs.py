@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from cgd_jax._core.jax_internals import is_traced
 from cgd_jax.sweeps.engine.layout import check_fits
 
 
@@ -30,7 +31,7 @@ def checked_scales(scales: Any) -> tuple[float, float]:
 
 def finite(name: str, value: Any) -> Any:
     """`value` as a float64 array. Inside `jit` or a sweep there are no values to check, and it is left alone."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    if is_traced(value):
         return jax.numpy.asarray(value)
     array = np.asarray(value)
     if not (jax.dtypes.issubdtype(array.dtype, np.floating) or array.dtype.kind in "iub"):

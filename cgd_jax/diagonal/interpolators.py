@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cgd_jax._core.inconclusive import warn_inconclusive
+from cgd_jax._core.checks import warn_inconclusive
 from cgd_jax.diagonal.inputs import checked_data, checked_scales, positive
 
 TINY = 1e-300

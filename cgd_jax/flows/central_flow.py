@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax._core.checks import as_count
-from cgd_jax._core.inconclusive import warn_inconclusive
+from cgd_jax._core.checks import as_count, warn_inconclusive
 from cgd_jax._core.memory import memory_limit
 from cgd_jax._core.precision import widen, working_dtype
-from cgd_jax._core.tracing import trace
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax._core.tracing import Traced, trace
+from cgd_jax.curvature.products import trace_loss
 from cgd_jax.flows.central_loop import MOST_CORRECTED, Problem, advance, start_flow
 from cgd_jax.run import LossFn, PyTree, Run, real_params
 from cgd_jax.stability.linearization import as_learning_rate
@@ -84,7 +83,7 @@ def central_flow(
     params = optax.tree.cast(params, dtype)  # the solvers need one dtype
     loss = trace_loss(lambda x: own_loss(optax.tree.cast_like(x, like)), params)
     problem = Problem(loss, jnp.asarray(rate, dtype), _trace_readings(loss_fn, params, rate, observe), np.int32(steps))
-    check_fits(steps + 1, tree_bytes(problem.read.program.out_shapes) + 8 * len(_OUTPUTS))
+    check_fits(steps + 1, tree_bytes(problem.read.out_shapes) + 8 * len(_OUTPUTS))
     if objection := _why_not_followed(_FIRST_ROWS, params):
         raise ValueError(objection)
     records, params, stop = _integrate(problem._replace(loss=jax.device_put(loss)), params, progress)
@@ -94,7 +93,7 @@ def central_flow(
     return history.reindex(step=np.arange(steps + 1)), params
 
 
-def _trace_readings(loss_fn: LossFn, params: PyTree, rate: float, observe: Mapping[str, Reading] | None) -> TracedLoss:
+def _trace_readings(loss_fn: LossFn, params: PyTree, rate: float, observe: Mapping[str, Reading] | None) -> Traced:
     observers = read_observers(observe, {"step", *_OUTPUTS})
     if others := [name for name, observer in observers.items() if type(observer) is not Final]:
         raise TypeError(f"observe[{others[0]!r}] must be a plain function: the history keeps every reading.")
@@ -103,8 +102,8 @@ def _trace_readings(loss_fn: LossFn, params: PyTree, rate: float, observe: Mappi
         run = Run(loss_fn, params, optax.sgd(rate), step=step)
         return {name: one_array(observer.result(None, run)) for name, observer in observers.items()}
 
-    program, constants = trace(read, params, jnp.int32(0))
-    return TracedLoss(constants, program)
+    traced, closure = trace(read, params, jnp.int32(0))
+    return traced.bind(closure)
 
 
 def _integrate(problem: Problem, params: PyTree, progress: bool | None) -> tuple[dict[str, np.ndarray], PyTree, str]:

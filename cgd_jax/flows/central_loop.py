@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax._core.loops import run_if
+from cgd_jax._core.jax_internals import run_if
 from cgd_jax._core.precision import full_precision
+from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import dot
 from cgd_jax.curvature import stacks
 from cgd_jax.curvature.products import hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss
 from cgd_jax.flows import central_model
 from cgd_jax.flows.central_model import LONGEST_STRIDE, NEAR_EDGE, Model, Spectrum
 from cgd_jax.flows.complementarity import Complementarity, pack, unpack
@@ -28,9 +28,9 @@ _Move = Callable[[PyTree, jax.Array], tuple[PyTree, jax.Array]]
 class Problem(NamedTuple):
     """What stays the same along the flow."""
 
-    loss: TracedLoss
+    loss: Traced
     rate: jax.Array
-    read: TracedLoss  # the observers, of the parameters and the step
+    read: Traced  # the observers, of the parameters and the step
     steps: Any
 
 

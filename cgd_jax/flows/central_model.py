@@ -13,10 +13,10 @@ import optax
 
 from cgd_jax._core import trees
 from cgd_jax._core.precision import working_dtype
+from cgd_jax._core.tracing import Traced
 from cgd_jax.curvature import stacks
 from cgd_jax.curvature.certificate import top_pairs
-from cgd_jax.curvature.products import hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss
+from cgd_jax.curvature.products import hessian_product, product_rounding
 from cgd_jax.flows.complementarity import pairs, unpack
 from cgd_jax.run import PyTree
 
@@ -79,11 +79,11 @@ def unknown_spectrum(params: PyTree, rows: int, earlier: Spectrum | None = None)
     return Spectrum(unknown, vectors, jnp.int32(1), unknown)
 
 
-def next_spectrum(loss: TracedLoss, rate: jax.Array, params: PyTree, last: Spectrum, step: jax.Array) -> Spectrum:
+def next_spectrum(loss: Traced, rate: jax.Array, params: PyTree, last: Spectrum, step: jax.Array) -> Spectrum:
     """The top eigenpairs, refined from the `last`, and NaN if they did not converge. It has no forecast yet."""
     product, rows, is_cold = hessian_product(loss, params), len(last.values), jnp.isnan(last.values[0])
     level = jnp.where(is_cold, -jnp.inf, jnp.minimum(last.values[0], NEAR_EDGE))
-    goal: Any = _Accuracy(_RESIDUAL, loss.rounding(params), _MOST_PRODUCTS, level)
+    goal: Any = _Accuracy(_RESIDUAL, product_rounding(loss, params), _MOST_PRODUCTS, level)
     # Now and then, Lanczos from a random start looks for an eigenvalue that has risen in another direction.
     options = {"capacity": 2 * rows + 6, "certify": is_cold | (step % _CHECK_EVERY < last.stride), "seed": step}
     ritz = top_pairs(lambda vector: optax.tree.scale(rate / 2, product(vector)), last.vectors, rows, goal, **options)
@@ -95,7 +95,7 @@ def next_spectrum(loss: TracedLoss, rate: jax.Array, params: PyTree, last: Spect
     return Spectrum(values, ritz.vectors, stride.astype(jnp.int32), last.forecast)
 
 
-def linear_model(loss: TracedLoss, rate: jax.Array, params: PyTree, now: Spectrum, last: Spectrum) -> Model:
+def linear_model(loss: Traced, rate: jax.Array, params: PyTree, now: Spectrum, last: Spectrum) -> Model:
     """The model of the top eigenvalue, and of all that may reach the edge within the stride."""
     rise = jnp.where(now.values > last.values, now.values - last.values, 0) * now.stride / last.stride
     places = jnp.arange(len(rise), dtype=jnp.int32)
@@ -105,7 +105,7 @@ def linear_model(loss: TracedLoss, rate: jax.Array, params: PyTree, now: Spectru
     return Model(params, now.values, last_error, places < jnp.maximum(near, 1), slopes, rate / 2 * mixing, near > 0)
 
 
-def _curvature_slopes(loss: TracedLoss, params: PyTree, vectors: PyTree, count: jax.Array) -> tuple[PyTree, jax.Array]:
+def _curvature_slopes(loss: Traced, params: PyTree, vectors: PyTree, count: jax.Array) -> tuple[PyTree, jax.Array]:
     """∇(vᵀHv) for v = uᵢ + uⱼ over the first `count` vectors, and the matrix that makes them the packed ∇(UᵀHU).
 
     One direction taken twice is cheaper to differentiate along than two.

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 
-from cgd_jax._core.inconclusive import warn_inconclusive
+from cgd_jax._core.checks import warn_inconclusive
 from cgd_jax._core.trees import flatten_on_host
 from cgd_jax.control.gains import Gain
 from cgd_jax.curvature.products import working_params

@@ -9,12 +9,11 @@ import optax
 
 from cgd_jax._core.checks import check_finite
 from cgd_jax._core.precision import full_precision
+from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import flatten, unflatten
 from cgd_jax.control.controller import Trailing
 from cgd_jax.control.gains import Gain, apply_gain, is_function, offset_from
-from cgd_jax.curvature.products import working_params
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.curvature.true_derivative import with_true_second_derivative
+from cgd_jax.curvature.products import trace_loss, with_true_second_derivative, working_params
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.linearization import check_concrete
 
@@ -22,7 +21,7 @@ from cgd_jax.stability.linearization import check_concrete
 class System(NamedTuple):
     """A loss with its controller. A state of n entries is θ, and one of 2n is (θ, θ')."""
 
-    loss: TracedLoss
+    loss: Traced
     params: PyTree
     k1: Gain
     k2: Gain

@@ -8,7 +8,7 @@ from typing import Self
 import numpy as np
 import scipy.optimize
 
-from cgd_jax._core.inconclusive import warn_inconclusive
+from cgd_jax._core.checks import warn_inconclusive
 from cgd_jax.curvature.products import working_params
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability import spectra

@@ -14,10 +14,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import dot, largest, random_like, total
 from cgd_jax.run import PyTree
 from cgd_jax.stability.stages import differentiating, leaf_sums, pack, unpack, while_loop, zeros_like
-from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_counter, next_update, with_floats
+from cgd_jax.stability.traced_update import Point, floats, is_counter, needs, next_update, with_floats
 
 _MOST_ITERATIONS = 40  # each shrinks the error of the solve with I + A about threefold, or more
 _SMALL = 1 / 64  # of the gradient: under a clipping threshold, and over the `eps` that guards a norm
@@ -52,7 +53,7 @@ class _Richardson(NamedTuple):
     count: jax.Array
 
 
-def alternating_response(update: TracedUpdate, point: Point, change: PyTree, offset: PyTree) -> PyTree:
+def alternating_response(update: Traced, point: Point, change: PyTree, offset: PyTree) -> PyTree:
     """δu = −(G δg + W δθ), for δg = `change` and δθ = `offset`. It is NaN if the state has no steady oscillation."""
 
     def iterate(solve: _Richardson) -> _Richardson:
@@ -65,9 +66,9 @@ def alternating_response(update: TracedUpdate, point: Point, change: PyTree, off
     return while_loop(_is_unsolved, iterate, first).updates
 
 
-def classify_step(update: TracedUpdate, point: Point) -> StepKind:
+def classify_step(update: Traced, point: Point) -> StepKind:
     """Give the optimiser a small multiple of the gradient, with its momentum emptied, and see what it does."""
-    if update.needs.value_fn:
+    if needs(update).value_fn:
         return StepKind(False, False, True)
     small, empty = small_gradient(point.grad), zeros_like(floats(point.state))
     at_rest = point._replace(grad=small, state=with_floats(point.state, empty))
@@ -77,7 +78,7 @@ def classify_step(update: TracedUpdate, point: Point) -> StepKind:
     slope = _mean_slope(update, at_rest, grad=small, params=zeros_like(small))[0]
     climbs, is_zero, marks = _odd_part(*map(pack, (small, ahead, behind, slope)))
     normalizes = is_zero | (leaf_sums(unpack(marks, small)).max() > 0)
-    return StepKind(climbs, normalizes, update.needs.value and _follows_value(update, point))
+    return StepKind(climbs, normalizes, needs(update).value and _follows_value(update, point))
 
 
 @jax.jit
@@ -94,7 +95,7 @@ def generic_direction(like: PyTree, seed: int = 0) -> PyTree:
 
 
 @jax.jit
-def as_whole_step(update: TracedUpdate, point: Point, calls: jax.Array) -> Point:
+def as_whole_step(update: Traced, point: Point, calls: jax.Array) -> Point:
     """A point at which one call does the work of `calls`, if this call ends that many calls of accumulation.
 
     The state is the one after it, whose accumulator is empty, but with the counter that wrapped round put back.
@@ -105,7 +106,7 @@ def as_whole_step(update: TracedUpdate, point: Point, calls: jax.Array) -> Point
     return point._replace(grad=optax.tree.scale(calls, point.grad), state=state)
 
 
-def _mean_slope(update: TracedUpdate, point: Point, **tangents: PyTree) -> tuple[PyTree, list[jax.Array]]:
+def _mean_slope(update: Traced, point: Point, **tangents: PyTree) -> tuple[PyTree, list[jax.Array]]:
     """(δu, δs′) for tangents of some of `grad`, `state` and `params`.
 
     It is the mean over the gradient and its opposite, which are the two phases of an oscillation. That leaves second
@@ -122,7 +123,7 @@ def _mean_slope(update: TracedUpdate, point: Point, **tangents: PyTree) -> tuple
 
 
 @jax.jit(donate_argnames="mean")
-def _add_half_slope(update: TracedUpdate, point: Point, tangents: dict, sign: float, mean: PyTree) -> PyTree:
+def _add_half_slope(update: Traced, point: Point, tangents: dict, sign: float, mean: PyTree) -> PyTree:
     def step(grad: PyTree, state: list[jax.Array], params: PyTree) -> tuple[PyTree, list[jax.Array]]:
         updates, after = update(point._replace(grad=grad, state=with_floats(point.state, state), params=params))
         return updates, floats(after)
@@ -188,7 +189,7 @@ def _odd_part(grad: PyTree, ahead: PyTree, behind: PyTree, slope: PyTree) -> tup
 
 
 @jax.jit
-def _follows_value(update: TracedUpdate, point: Point) -> jax.Array:
+def _follows_value(update: Traced, point: Point) -> jax.Array:
     """Does the step change with the loss's value, as Polyak's does? One that only compares it does not."""
     with differentiating():
         slope = jax.jvp(lambda x: update(point._replace(value=x))[0], (point.value,), (jnp.ones_like(point.value),))[1]

@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from cgd_jax._core.inconclusive import InconclusiveWarning
-from cgd_jax._core.jaxprs import uses_primitive
+from cgd_jax._core.checks import InconclusiveWarning
+from cgd_jax._core.jax_internals import stops_gradient
 from cgd_jax._core.precision import full_precision
+from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import flatten, flatten_on_host, unflatten
-from cgd_jax.curvature.products import hessian_product
+from cgd_jax.curvature.products import hessian_product, product_rounding, trace_loss, with_true_second_derivative
 from cgd_jax.curvature.spectrum import eigenpairs, sharpness
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.curvature.true_derivative import with_true_second_derivative
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.linearization import NotApplicableError, Precision, check_concrete, generic_vector
 
@@ -46,7 +45,7 @@ class Landscape:
         with np.errstate(invalid="ignore"):
             forms = directions @ slopes.T
             mismatch = max(np.abs(forms - forms.T).max(), np.linalg.norm(products[0] - slopes[0]))
-        self.has_hessian = not mismatch > 2 * self.loss.rounding(params) ** 0.5 * np.linalg.norm(slopes[0])
+        self.has_hessian = not mismatch > 2 * product_rounding(self.loss, params) ** 0.5 * np.linalg.norm(slopes[0])
 
     def check_hessian(self) -> None:
         """Refuse a loss whose gradient has no symmetric Jacobian."""
@@ -99,12 +98,12 @@ class Landscape:
 
 
 @jax.jit
-def _gradient_and_products(loss: TracedLoss, params: PyTree, direction: jax.Array) -> tuple[Any, ...]:
+def _gradient_and_products(loss: Traced, params: PyTree, direction: jax.Array) -> tuple[Any, ...]:
     """The gradient, the Hessian's product with `direction`, and the gradient's true slope along it."""
     with full_precision():
         tangent = unflatten(direction, params)
         product = slope = hessian_product(loss, params)(tangent)
-        if uses_primitive(loss.program.jaxpr.eqns, "stop_gradient"):
+        if stops_gradient(loss.jaxpr):
             moving = with_true_second_derivative(loss, straight_through=True)
             slope = jax.jvp(jax.grad(moving), (params,), (tangent,))[1]
         return jax.grad(loss)(params), flatten(product), flatten(slope)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from cgd_jax._core.jax_internals import is_traced
 from cgd_jax.run import PyTree
 from cgd_jax.stability.modes import Modes, sort_modes
 from cgd_jax.stability.verdicts import Stability, Verdict
@@ -106,7 +107,7 @@ class Field:
 
 def check_concrete(params: PyTree) -> None:
     """Refuse to run under `jit` or `vmap`: verdicts and their reasons are worked out on the host."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(params)):
+    if is_traced(params):
         raise TypeError("The stability functions cannot run under jit or vmap. Call them in a loop, or use sharpness.")
 
 

@@ -14,9 +14,9 @@ import numpy as np
 import scipy.optimize
 import scipy.sparse.linalg
 
+from cgd_jax._core.tracing import Traced
 from cgd_jax.curvature import stacks
 from cgd_jax.curvature.dense import hessian
-from cgd_jax.curvature.traced_loss import TracedLoss
 from cgd_jax.run import PyTree
 from cgd_jax.stability import spectra
 from cgd_jax.stability.landscape import Landscape
@@ -31,9 +31,7 @@ class NotExactError(ValueError):
     """The exact method does not apply."""
 
 
-def row_hessians(
-    loss_on: Callable[[int], TracedLoss], landscape: Landscape, data: PyTree, batch_size: int
-) -> np.ndarray:
+def row_hessians(loss_on: Callable[[int], Traced], landscape: Landscape, data: PyTree, batch_size: int) -> np.ndarray:
     """The Hessian of each row. `loss_on(size)` is the loss for batches of that size."""
     rows, count = len(jax.tree.leaves(data)[0]), landscape.precision.count
     if rows * count**3 > _MOST_OPERATIONS or rows * count**2 > _MOST_ENTRIES:
@@ -110,5 +108,5 @@ def _covariances(steps: np.ndarray, drive: np.ndarray) -> np.ndarray:
 
 
 @jax.jit
-def _hessians(batch_loss: TracedLoss, params: PyTree, data: PyTree, batches: jax.Array) -> jax.Array:
+def _hessians(batch_loss: Traced, params: PyTree, data: PyTree, batches: jax.Array) -> jax.Array:
     return jax.lax.map(lambda rows: hessian(lambda x: batch_loss(x, stacks.take(data, rows)), params), batches)

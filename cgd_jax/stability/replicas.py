@@ -14,10 +14,10 @@ import numpy as np
 import optax
 
 from cgd_jax._core.precision import full_precision
+from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import dot, random_like
 from cgd_jax.curvature import stacks
-from cgd_jax.curvature.products import hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.curvature.products import hessian_product, trace_loss
 from cgd_jax.run import PyTree
 from cgd_jax.stability.critical_rate import UnknownRateError
 from cgd_jax.stability.landscape import Landscape
@@ -35,7 +35,7 @@ class Search(NamedTuple):
 
 
 def critical_rate(
-    quadratic: StepMap, landscape: Landscape, batch_loss: TracedLoss, data: PyTree, first: float, search: Search
+    quadratic: StepMap, landscape: Landscape, batch_loss: Traced, data: PyTree, first: float, search: Search
 ) -> tuple[float, float]:
     """The rate at which the copies neither grow nor shrink, and its relative scatter over the last stages."""
     stage = _Stage(search.batch_size, search.copies, _PARTS * math.ceil(search.steps / _STAGES / _PARTS))
@@ -79,7 +79,7 @@ class _Stage(NamedTuple):
     copies: int
     steps: int
 
-    def __call__(self, start: TracedRun, batch_loss: TracedLoss, data: PyTree, errors: PyTree, key: jax.Array) -> Any:
+    def __call__(self, start: TracedRun, batch_loss: Traced, data: PyTree, errors: PyTree, key: jax.Array) -> Any:
         rows, respond = len(jax.tree.leaves(data)[0]), start.linear_update()
 
         def move(error: PyTree, picked: jax.Array) -> tuple[PyTree, jax.Array]:

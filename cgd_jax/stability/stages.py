@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax.curvature import packing
+from cgd_jax._core.jax_internals import is_traced
+from cgd_jax.curvature import stacks
 from cgd_jax.run import PyTree
 
 
@@ -31,7 +32,7 @@ def differentiating() -> Iterator[None]:
 
 def while_loop(unfinished: Callable[[PyTree], jax.Array], turn: Callable[[PyTree], PyTree], carry: PyTree) -> PyTree:
     """`lax.while_loop` if the carry is traced, and otherwise a Python loop."""
-    while not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(carry)):
+    while not is_traced(carry):
         if not unfinished(carry):
             return carry
         carry = turn(carry)
@@ -49,9 +50,9 @@ def leaf_sums(tree: PyTree) -> jax.Array:
 
 @jax.jit
 def pack(tree: PyTree) -> PyTree:
-    """`packing.pack` at any size. These iterations take so many operations that a copy always pays."""
+    """`stacks.to_packed` at any size. These iterations take so many operations that a copy always pays."""
     # Without the barrier, XLA computes the leaves inside the concatenation, several times more slowly.
-    return packing.pack(jax.lax.optimization_barrier(tree), flat_up_to=math.inf)
+    return stacks.to_packed(jax.lax.optimization_barrier(tree), flat_up_to=math.inf)
 
 
-unpack = jax.jit(packing.unpack)
+unpack = jax.jit(stacks.from_packed)

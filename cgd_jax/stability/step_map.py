@@ -12,20 +12,22 @@ import optax
 from cgd_jax._core.precision import full_precision
 from cgd_jax._core.tracing import Traced, trace
 from cgd_jax._core.trees import flatten, unflatten
-from cgd_jax.curvature.products import hessian_product
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
-from cgd_jax.curvature.true_derivative import with_true_second_derivative
+from cgd_jax.curvature.products import hessian_product, trace_loss, with_true_second_derivative
 from cgd_jax.run import PyTree, Run
 from cgd_jax.stability import gain
 from cgd_jax.stability.linearization import Field, Precision, generic_vector
-from cgd_jax.stability.traced_update import Point, TracedUpdate, floats, is_float, trace_update, with_floats
+from cgd_jax.stability.traced_update import Point, floats, is_float, needs, trace_update, with_floats
+
+
+class _NeedsNumbersError(Exception):
+    """The run cannot be traced with tracers for its settings."""
 
 
 class TracedRun(NamedTuple):
     """A run in a form that `jit` can take."""
 
-    loss: TracedLoss
-    update: TracedUpdate
+    loss: Traced
+    update: Traced
     params: PyTree
     state: list[jax.Array]
 
@@ -73,7 +75,9 @@ class StepMap:
             program, constants = trace(lambda *settings: _trace_run(make_run(*settings)), *settings)
             start, constants = program.out_shapes, jax.device_put(constants)
             self.apply = lambda function, settings, *args: _compiled(function, program, constants, settings, *args)
-        except jax.errors.JAXTypeError:  # make_run needs a Python number, for `if` or `math.sqrt`
+            if start.loss.has_hidden_rule or start.update.has_hidden_rule:
+                raise _NeedsNumbersError  # a custom derivative may close over a setting
+        except (jax.errors.JAXTypeError, _NeedsNumbersError):  # or make_run needs one, for `if` or `math.sqrt`
             traced_at = functools.cache(lambda *settings: _trace_run(make_run(*settings)))
             start = traced_at(*settings)
             self.apply = lambda function, settings, *args: function(traced_at(*settings), *args)
@@ -193,14 +197,14 @@ def _alternating_response(start: TracedRun, error: jax.Array) -> jax.Array:
         return flatten(gain.alternating_response(start.update, start.point(), change, offset))
 
 
-def _why_not_autonomous(update: TracedUpdate, advancing: bool) -> str | None:
-    if update.needs.half_precision:
+def _why_not_autonomous(update: Traced, advancing: bool) -> str | None:
+    if needs(update).half_precision:
         return "The optimiser rounds its state to half precision, which swamps a Jacobian. Ask with float32 state."
     if advancing:
         return (
             "The update changes with a step counter or a random key (a schedule, bias correction, "
             "accumulation or noise), so one step's Jacobian says nothing about the next."
         )
-    if update.needs.value or update.needs.value_fn:
+    if needs(update).value or needs(update).value_fn:
         return "The optimiser chooses its step from the loss's value, so the step is not one smooth map."
     return None

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from cgd_jax._core.checks import as_count, check_choice
+from cgd_jax._core.tracing import Traced
 from cgd_jax.curvature.dataset import dataset_loss
-from cgd_jax.curvature.products import working_params
-from cgd_jax.curvature.traced_loss import TracedLoss, trace_loss
+from cgd_jax.curvature.products import trace_loss, working_params
 from cgd_jax.run import LossFn, PyTree, real_params
 from cgd_jax.stability import mean_square, replicas, spectra
 from cgd_jax.stability.critical_rate import (
@@ -76,7 +76,7 @@ def stochastic_critical_rate(
     data = jax.tree.map(jnp.asarray, data)
     landscape = Landscape(dataset_loss(batch_loss, data, max(batch_size, _ROWS_AT_ONCE)), working_params(params))
 
-    def loss_on(rows: int) -> TracedLoss:
+    def loss_on(rows: int) -> Traced:
         return trace_loss(batch_loss, real_params(params), jax.tree.map(lambda x: x[np.zeros(rows, int)], data))
 
     def find() -> CriticalRate:

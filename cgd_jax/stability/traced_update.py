@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jax.interpreters.partial_eval import dce_jaxpr
 
+from cgd_jax._core.jax_internals import without_dead_code
 from cgd_jax._core.precision import widen, working_dtype
-from cgd_jax._core.tracing import Traced, trace
+from cgd_jax._core.tracing import Traced, trace_differentiable
 from cgd_jax._core.updating import call_update, optimizer_gradient, update_keywords
-from cgd_jax.curvature.traced_loss import TracedLoss
 from cgd_jax.run import LossFn, PyTree
 
 
@@ -48,28 +48,20 @@ class Needs(NamedTuple):
     half_precision: bool = False
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class TracedUpdate:
-    """A function from a `Point` to the updates and the next state. A monitor in the chain is no part of it."""
-
-    constants: list[Any]
-    program: Traced = dataclasses.field(metadata={"static": True})
-    needs: Needs = dataclasses.field(metadata={"static": True})
-
-    def __call__(self, point: Point) -> tuple[PyTree, list[jax.Array]]:
-        return self.program(self.constants, point, jnp.zeros_like(point.value))
+def needs(update: Traced) -> Needs:
+    """What the steps of a result of `trace_update` can depend on."""
+    return update.facts
 
 
 @jax.jit
-def value_and_grad(loss: TracedLoss, params: PyTree, *args: Any) -> tuple[jax.Array, PyTree]:
+def value_and_grad(loss: Traced, params: PyTree, *args: Any) -> tuple[jax.Array, PyTree]:
     """The `value` and the `grad` of a `Point`."""
     value, grad = jax.value_and_grad(loss)(params, *args)
     return value.astype(working_dtype(params)), grad
 
 
 @jax.jit
-def next_update(update: TracedUpdate, point: Point, factor: float) -> tuple[PyTree, list[jax.Array]]:
+def next_update(update: Traced, point: Point, factor: float) -> tuple[PyTree, list[jax.Array]]:
     """The updates and the next state, for this multiple of the gradient."""
     return update(point._replace(grad=optax.tree.scale(factor, point.grad)))
 
@@ -79,13 +71,17 @@ def trace_update(
     opt_state: PyTree,
     params: PyTree,
     keywords_at: Callable[[Point], Mapping[str, Any]],
-) -> tuple[TracedUpdate, list[jax.Array]]:
-    """Trace the optimiser, with half-precision state widened. Returns it, and the state of a `Point`."""
+) -> tuple[Traced, list[jax.Array]]:
+    """Trace the optimiser, with half-precision state widened.
+
+    Returns a function from a `Point` to the updates and the next state, and the state of a `Point`. A monitor in the
+    chain is no part of either.
+    """
     given, structure = jax.tree.flatten(opt_state)
     leaves = [widen(leaf) if is_float(leaf) else jnp.asarray(leaf) for leaf in given]
 
     # The shift is always zero. It is there to show whether values of the loss reach the step.
-    def update(point: Point, shift: jax.Array) -> tuple[PyTree, list[jax.Array]]:
+    def update(shift: jax.Array, point: Point) -> tuple[PyTree, list[jax.Array]]:
         keywords = dict(keywords_at(point))
         if value_fn := keywords.get("value_fn"):
             keywords["value_fn"] = functools.wraps(value_fn)(lambda *args, **named: value_fn(*args, **named) + shift)
@@ -93,12 +89,14 @@ def trace_update(
         updates, after = call_update(optimizer, grad, state, point.params, **keywords)
         return _typed_like((updates, jax.tree.leaves(after)), (point.params, point.state))
 
-    value = jax.ShapeDtypeStruct((), working_dtype(params))
-    program, constants = trace(update, Point(params, leaves, params, value, jax.ShapeDtypeStruct((), "int32")), value)
-    program, needs = _prune(program)
-    given, leaves = (list(itertools.compress(each, needs.leaves)) for each in (given, leaves))
+    zero = np.zeros((), working_dtype(params))
+    point = Point(grad=params, state=leaves, params=params, value=zero, step=np.int32(0))
+    whole = trace_differentiable(update, zero, point)
+    pruned, found = _prune(whole.bind(()))
+    given, leaves = (list(itertools.compress(each, found.leaves)) for each in (given, leaves))
     half_precision = any(is_float(leaf) and jnp.result_type(leaf).itemsize < 4 for leaf in given)
-    return TracedUpdate(constants, program, needs._replace(half_precision=half_precision)), leaves
+    pruned = dataclasses.replace(pruned, facts=found._replace(half_precision=half_precision))
+    return pruned.bind([*whole.bound, zero]), leaves
 
 
 def is_float(leaf: Any) -> bool:
@@ -129,12 +127,16 @@ def _typed_like(tree: PyTree, like: PyTree) -> PyTree:
 def _prune(program: Traced) -> tuple[Traced, Needs]:
     """The program without the state that no later step can feel, and what is left."""
     updates, state = program.out_shapes
-    count = len(jax.tree.leaves(updates))
-    live = [False] * len(state)
-    while (used := dce_jaxpr(program.jaxpr, [True] * count + live)[1])[count : count + len(state)] != live:
-        live = used[count : count + len(state)]
-    kept = [True] * count + live + [True] * (count + 3)
-    jaxpr = dce_jaxpr(program.jaxpr, [True] * count + live, instantiate=kept)[0]
+    all_updates = [True] * len(jax.tree.leaves(updates))
+    inputs = jax.tree.structure((0, Point(grad=updates, state=state, params=updates, value=0, step=0)))
+    live: list[Any] = [False] * len(state)
+    while True:
+        shift_is_read, is_read = inputs.unflatten(without_dead_code(program.jaxpr, all_updates + live)[1])
+        if is_read.state == live:
+            break
+        live = is_read.state
+    kept = jax.tree.leaves((True, Point(grad=all_updates, state=live, params=all_updates, value=True, step=True)))
+    jaxpr, _ = without_dead_code(program.jaxpr, all_updates + live, kept)
     out_tree = jax.tree.structure((updates, list(itertools.compress(state, live))))
-    *_, value, _, shift = used
-    return dataclasses.replace(program, jaxpr=jaxpr, out_tree=out_tree), Needs(tuple(live), value, shift)
+    found = Needs(leaves=tuple(live), value=is_read.value, value_fn=shift_is_read)
+    return dataclasses.replace(program, jaxpr=jaxpr, out_tree=out_tree), found

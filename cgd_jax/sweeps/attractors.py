@@ -14,7 +14,7 @@ import optax
 from cgd_jax._core import trees
 from cgd_jax._core.checks import as_count
 from cgd_jax._core.precision import underflow_level, widen
-from cgd_jax.curvature.true_derivative import with_true_second_derivative
+from cgd_jax.curvature.products import with_true_second_derivative
 from cgd_jax.run import PyTree, Run, take_step
 
 

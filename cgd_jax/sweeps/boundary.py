@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from cgd_jax._core.checks import as_count
-from cgd_jax._core.inconclusive import warn_inconclusive
+from cgd_jax._core.checks import as_count, warn_inconclusive
 from cgd_jax.run import Run
 from cgd_jax.sweeps.criteria import Test, read_criterion
 from cgd_jax.sweeps.grid import read_axes, read_axis, traced_values

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from cgd_jax._core.checks import as_count
+from cgd_jax._core.jax_internals import is_key
 from cgd_jax._core.precision import widen
-from cgd_jax._core.tracing import is_key
 from cgd_jax.run import PyTree, Run
 
 Reading = Callable[[Run], Any]

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 
-from cgd_jax._core.jaxprs import called_jaxpr
+from cgd_jax._core.jax_internals import called_jaxpr
 from cgd_jax.sweeps.grid import check_distinct
 from cgd_jax.sweeps.training import Training
 

@@ -140,7 +140,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key if isinstance(key, str) else str(_plain(key)): _plain(item) for key, item in value.items()}
     if hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type):
-        from cgd_jax._core.tracing import host_array  # Reading a result should not load JAX.
+        from cgd_jax._core.jax_internals import host_array  # Reading a result should not load JAX.
 
         value = host_array(value).tolist()
     if isinstance(value, list | tuple):

@@ -8,8 +8,10 @@ import numpy as np
 import optax
 import pytest
 
+import cgd_jax
 from cgd_jax._core import memory
-from cgd_jax._core.tracing import trace
+from cgd_jax._core.tracing import trace, trace_differentiable
+from cgd_jax.stability.traced_update import Point, trace_update
 
 
 def digests(function):
@@ -73,3 +75,73 @@ def test_a_kept_trace_does_not_fix_the_precision_of_its_data():
     traced, closure = trace(lambda x: data * x, jnp.ones(3))
     assert traced != kept
     assert traced(closure, jnp.ones(3)).dtype == jnp.float32
+
+
+def with_rule(kind, function, slope):
+    """`function`, whose derivative is declared to be the function `slope`."""
+    if kind == "jvp":
+        ruled = jax.custom_jvp(function)
+        ruled.defjvp(lambda primals, tangents: (ruled(*primals), slope(*primals) * tangents[0]))
+    else:
+        ruled = jax.custom_vjp(function)
+        ruled.defvjp(lambda x: (ruled(x), x), lambda x, cotangent: (slope(x) * cotangent,))
+    return ruled
+
+
+def nested_rules(kind, depth, innermost):
+    """A sum of sines, whose derivative of order `depth` is declared to be `innermost`."""
+    function = lambda x: innermost * jnp.ones_like(x)
+    for _ in range(depth):
+        function = with_rule(kind, jnp.sin, function)
+    return lambda x: jnp.sum(function(x))
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+@pytest.mark.parametrize("depth", [1, 2, 3, 4])
+def test_losses_that_differ_only_in_a_nested_rule_are_told_apart(kind, depth):
+    wrappers = [lambda f: f, lambda f: lambda x: jax.lax.map(jax.checkpoint(f), x)]
+    for wrap, values in zip(wrappers, [(1.0, 1.0, 5.0), np.float32([[1], [1], [5]])], strict=True):
+        losses = [wrap(nested_rules(kind, depth, value)) for value in values]
+        first, same, other = (trace_differentiable(loss, jnp.ones((1, 1))).digest for loss in losses)
+        assert first == same != other
+
+
+@pytest.mark.parametrize("kind", ["jvp", "vjp"])
+def test_each_loss_gets_the_derivatives_of_its_own_nested_rule(kind):
+    for value in [1.0, 5.0]:
+        assert cgd_jax.hessian(nested_rules(kind, 2, value), 0.0) == value
+        assert jax.grad(lambda x, value=value: cgd_jax.sharpness(nested_rules("jvp", 3, value), x))(0.0) == value
+
+
+def test_a_rule_may_close_over_a_tracer():
+    sharpness = jax.jit(lambda value: cgd_jax.sharpness(nested_rules("jvp", 2, value), 0.0))
+    assert [sharpness(1.0), sharpness(5.0)] == [1, 5]
+
+
+def descent_with_slope(slope, rate):
+    """Gradient descent, whose step is declared to have `slope` times its true derivative."""
+    shaped = with_rule("jvp", lambda grad: grad, lambda _: slope)
+    return optax.chain(optax.stateless(lambda grad, _: shaped(grad)), optax.sgd(rate))
+
+
+def test_each_optimiser_is_differentiated_by_its_own_rule():
+    @jax.jit
+    def step_slope(update):
+        return jax.grad(lambda grad: update(Point(grad, state=[], params=0.0, value=0.0, step=0))[0])(1.0)
+
+    for slope in [1.0, 4.0]:
+        optimizer, params = descent_with_slope(slope, rate=0.5), jnp.zeros(())
+        update, _ = trace_update(optimizer, optimizer.init(params), params, lambda _: {})
+        assert step_slope(update) == -0.5 * slope
+
+
+def test_an_optimisers_rule_may_close_over_the_rate_that_is_searched():
+    make_optimizer = lambda rate: descent_with_slope(rate / rate, rate)
+    assert cgd_jax.critical_learning_rate(make_optimizer, lambda x: x**2 / 2, 0.0) == pytest.approx(2, rel=1e-3)
+
+
+def test_a_bound_trace_is_a_pytree_of_its_data():
+    first, second = (trace_differentiable(lambda x, data=data: data @ x, jnp.ones(2)) for data in jnp.eye(2))
+    assert jax.tree.structure(first) == jax.tree.structure(second)
+    apply = jax.jit(lambda function, x: function(x))
+    assert [apply(each, jnp.array([3.0, 4.0])) for each in (first, second)] == [3, 4]

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from cgd_jax._core.jaxprs import as_function, called_jaxpr, interpret
+from cgd_jax._core.jax_internals import as_function, called_jaxpr, interpret
 from cgd_jax._core.tracing import Traced
 from cgd_jax.sweeps.engine.scalars import ELEMENTWISE
 

@@ -14,7 +14,7 @@ import numpy as np
 from tqdm import tqdm
 
 from cgd_jax._core.checks import as_count, check_choice
-from cgd_jax._core.tracing import array_digest
+from cgd_jax._core.jax_internals import array_digest
 from cgd_jax.run import PyTree
 from cgd_jax.sweeps.engine import hosts
 from cgd_jax.sweeps.engine.backends import BACKENDS, Backend

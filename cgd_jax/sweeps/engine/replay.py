@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from cgd_jax._core.jaxprs import as_function, called_jaxpr, equations, interpret
-from cgd_jax._core.tracing import Traced, is_key
+from cgd_jax._core.jax_internals import as_function, called_jaxpr, equations, interpret, is_key
+from cgd_jax._core.tracing import Traced
 from cgd_jax.run import PyTree
 
 _PLACEMENTS = ("reshard", "sharding_constraint", "mesh_cast", "device_put")

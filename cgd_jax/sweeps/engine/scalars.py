@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from jax import lax
 
-from cgd_jax._core.jaxprs import called_jaxpr, interpret
+from cgd_jax._core.jax_internals import called_jaxpr, interpret
 from cgd_jax._core.tracing import Traced
 
 # Past these sizes, compiling the graph takes longer than running it saves.

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from cgd_jax._core.jax_internals import array_digest, is_key
 from cgd_jax._core.precision import full_precision
-from cgd_jax._core.tracing import array_digest, is_key, trace
+from cgd_jax._core.tracing import trace
 from cgd_jax.run import PyTree
 from cgd_jax.sweeps.engine.backends import TESTED_JAX_VERSIONS, Backend, ScalarBackend, VmapBackend, compiler_options
 from cgd_jax.sweeps.engine.kernels import Kernel, TileFunction
