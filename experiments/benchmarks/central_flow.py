@@ -13,7 +13,7 @@ import optax
 from absl import app, flags
 from jax.experimental.sparse.linalg import lobpcg_standard
 from jax.flatten_util import ravel_pytree
-from timing import print_table, seconds
+from timing import print_table, seconds, sized
 
 import cgd_jax
 from cgd_jax.flows.complementarity import Complementarity, pack, pairs
@@ -22,11 +22,11 @@ sys.path.append(str(Path(__file__).parents[1]))
 import tanh_network
 
 NETWORKS = {  # widths, rows, learning rate, steps
-    "small": ((8, 16, 16, 3), 64, 0.35, 1000),
+    "small": ((8, 16, 16, 3), 64, 0.35, sized(1000, 5)),
     "medium": ((16, 64, 64, 4), 256, 0.28, 200),
     "large": ((32, 192, 192, 4), 128, 0.17, 60),
 }
-ONLY = flags.DEFINE_list("only", list(NETWORKS), "The networks.")
+ONLY = flags.DEFINE_list("only", sized(list(NETWORKS), ["small"]), "The networks.")
 SUBSTEPS = flags.DEFINE_integer("substeps", 2, "The plain method's substeps. Two are the fewest that are stable.")
 ITERATIONS = flags.DEFINE_integer("iterations", 1, "LOBPCG's iterations in a substep.")
 REPEATS = flags.DEFINE_integer("repeats", 1, "The warm calls of each.")
@@ -79,15 +79,16 @@ def compare(name: str) -> dict[str, object]:
     warm, plain_warm = np.median([[seconds(lambda: ours()[1]), seconds(plain)] for _ in range(REPEATS.value)], axis=0)
     gaps = [np.linalg.norm(ravel_pytree(each)[0] - ravel_pytree(descent)[0]) for each in (end, plain_end)]
     return {
-        "parameters": start.size,
-        "at the edge": k - 1,
-        "ms a step": 1e3 * warm / steps,
-        "plain, ms": 1e3 * plain_warm / steps,
-        "speed-up": plain_warm / warm,
-        "first call, s": first,
-        "plain, s": plain_first,
-        "distance from GD": float(gaps[0]),
-        "plain's": float(gaps[1]),
+        "Parameters": f"{start.size:,}",
+        "Steps": f"{steps:,}",
+        "Eigenvalues at the edge": k - 1,
+        "Our step, ms": 1e3 * warm / steps,
+        "Plain step, ms": 1e3 * plain_warm / steps,
+        "Speed-up": plain_warm / warm,
+        "Our first call, s": first,
+        "Plain first call, s": plain_first,
+        "Our distance from gradient descent": float(gaps[0]),
+        "Plain distance": float(gaps[1]),
     }
 
 

@@ -12,18 +12,19 @@ from jax.flatten_util import ravel_pytree
 from matfree import decomp
 from scipy.sparse.linalg import LinearOperator, eigsh
 from sharpness_peers import flatten
-from timing import first_and_warm, print_table
+from timing import TINY, first_and_warm, print_table, sized
 
 import cgd_jax
 from cgd_jax import problems
 from cgd_jax.run import PyTree
 
-WIDTHS = flags.DEFINE_multi_integer("width", [70, 670], "Widths of the two hidden layers.")
+WIDTHS = flags.DEFINE_multi_integer("width", sized([70, 670], [2]), "Widths of the two hidden layers.")
 CALLS = flags.DEFINE_multi_string("call", [], "Time only these rows of the table.")
 REPEATS = flags.DEFINE_integer("repeats", 2, "Warm calls.", lower_bound=1)
 
 PRODUCTS, DEPTH, SAMPLES, BATCH = 20, 32, 2, 64
-DENSE_WIDTHS = (2, 32)
+DENSE_WIDTHS = sized((2, 32), (2,))
+TITLES = {"sharpness of dataset_loss": "`sharpness` of a `dataset_loss`", "eigenpairs, k=5": "`eigenpairs`, k = 5"}
 Job = Callable[[PyTree], Any]
 
 
@@ -118,11 +119,18 @@ def powers(product: Job, vector: PyTree) -> PyTree:
 
 def measure(name: str, width: int, data: problems.Split) -> dict[str, str]:
     params = jax.block_until_ready(problems.init_mlp(jax.random.key(0), [64, width, width, 10]))
-    row, job = {"Call": f"`{name}`", "Parameters": f"{ravel_pytree(params)[0].size:,}"}, ours(data)[name]
-    for label, call in {"Ours": job, "Under `jit`": jax.jit(job), "By hand": by_hand(data, params)[name]}.items():
-        jax.clear_caches()
+    row = {"Call": TITLES.get(name, f"`{name}`"), "Parameters": f"{ravel_pytree(params)[0].size:,}"}
+    job = ours(data)[name]
+    ways = {
+        ("First call, s", "Warm call, ms"): job,
+        ("Under `jit`: first, s", "Under `jit`: warm, ms"): sized(jax.jit(job), job),
+        ("By hand: first, s", "By hand: warm, ms"): by_hand(data, params)[name],
+    }
+    for (first_column, warm_column), call in ways.items():
+        if not TINY:
+            jax.clear_caches()
         first, warm = first_and_warm(functools.partial(call, params), REPEATS.value)
-        row[label] = f"{first:.2f} s, {1e3 * warm:.{int(warm < 0.01)}f} ms"
+        row |= {first_column: f"{first:.2f}", warm_column: f"{1e3 * warm:.{int(warm < 0.01)}f}"}
     logging.info("%s", row)
     return row
 

@@ -1,6 +1,5 @@
 """What `diagnose` and `track_edge` cost, in training steps, and how near the monitor's edge ratio is."""
 
-import dataclasses
 import functools
 import resource
 from collections.abc import Callable
@@ -11,39 +10,33 @@ import numpy as np
 import optax
 import scipy.sparse.linalg
 from absl import app, flags
-from timing import first_and_warm, print_table, seconds, side_by_side
+from timing import first_and_warm, print_table, seconds, side_by_side, sized
 from training_tasks import DEVELOPMENT, adamw
 
 import cgd_jax
 from cgd_jax._core.trees import flatten, unflatten
-from cgd_jax.run import take_step
 
 RUNS = flags.DEFINE_multi_enum(
     "run",
-    ["GPT, AdamW", "n-gram, batch 1,024", "n-gram, batch 4"],
+    sized(["GPT, AdamW", "n-gram, batch 1,024", "n-gram, batch 4", "MiniLM"], ["softmax from zero, Adam"]),
     [*DEVELOPMENT, "MiniLM"],
     "A run to time. MiniLM has 22 million parameters, and is downloaded.",
 )
-PARTS = flags.DEFINE_list("parts", ["diagnose", "hand", "monitor"], "Any of diagnose, hand, monitor and accuracy.")
 EVERY = 50  # track_edge's default
 
 
 def trainer(run: cgd_jax.Run) -> Callable[[int], cgd_jax.Run]:
     """A function that takes more steps, in one compiled loop with donation: the cheapest way to train."""
-    carry, taken = jax.tree.map(jax.numpy.copy, (run.params, run.opt_state)), run.step
+    run = jax.tree.map(jax.numpy.copy, run)
 
     @jax.jit(donate_argnums=0)
-    def advance(carry: Any, first: int, last: int) -> Any:
-        def step(index: jax.Array, carry: Any) -> Any:
-            after = take_step(dataclasses.replace(run, params=carry[0], opt_state=carry[1], step=index)).run
-            return after.params, after.opt_state
-
-        return jax.lax.fori_loop(first, last, step, carry)
+    def advance(run: cgd_jax.Run, steps: int) -> cgd_jax.Run:
+        return jax.lax.fori_loop(0, steps, lambda _, run: cgd_jax.take_step(run).run, run)
 
     def train(steps: int) -> cgd_jax.Run:
-        nonlocal carry, taken
-        carry, taken = jax.block_until_ready(advance(carry, taken, taken + steps)), taken + steps
-        return dataclasses.replace(run, params=carry[0], opt_state=carry[1], step=taken)
+        nonlocal run
+        run = jax.block_until_ready(advance(run, steps))
+        return run
 
     return train
 
@@ -65,21 +58,21 @@ def make_run(name: str, wrap: Callable[..., optax.GradientTransformation] = lamb
 
 
 @functools.cache
-def trained(name: str) -> tuple[cgd_jax.Run, float, float]:
-    """The run some way in, the time of its first step with compilation, and that of a later one."""
+def trained(name: str) -> tuple[cgd_jax.Run, float]:
+    """The run some way in, and the time of one of its steps."""
     steps, train = 5 if name == "MiniLM" else 200, trainer(make_run(name))
-    first = seconds(functools.partial(train, 1))
+    train(1)
     step = seconds(functools.partial(train, steps)) / steps
-    return train(0), first, step
+    return train(0), step
 
 
 def time_diagnose(name: str) -> dict[str, Any]:
-    (run, compiling, step), found = trained(name), []
+    (run, step), found = trained(name), []
     jax.clear_caches()
     first, warm = first_and_warm(lambda: found.append(cgd_jax.diagnose(run)), 1 if name == "MiniLM" else 3)
     print(f"{name}, with a peak of {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20:.1f} GB\n{found[0]}")
-    row = {"Parameters": f"{optax.tree.size(run.params):,}", "First step (s)": compiling, "Step (ms)": 1e3 * step}
-    return row | {"First call (s)": first, "Warm call (s)": warm, "Warm call (steps)": round(warm / step)}
+    row = {"Parameters": f"{optax.tree.size(run.params):,}", "Step, ms": 1e3 * step}
+    return row | {"First call, s": first, "Warm call, s": warm, "Warm call, in steps": f"{warm / step:,.0f}"}
 
 
 def time_by_hand(name: str) -> dict[str, Any]:
@@ -96,7 +89,8 @@ def time_by_hand(name: str) -> dict[str, Any]:
         operator = scipy.sparse.linalg.LinearOperator((len(scales),) * 2, lambda v: np.array(matvec(v)), dtype="f4")
         return scipy.sparse.linalg.eigsh(operator, k=1, which="LA", tol=1e-2, ncv=8)[0][0]
 
-    return dict(zip(("By hand, first (s)", "By hand, warm (s)"), first_and_warm(top_eigenvalue, 1), strict=True))
+    first, warm = first_and_warm(top_eigenvalue, 1)
+    return {"By hand: first call, s": first, "By hand: warm call, s": warm}
 
 
 def time_monitor(name: str) -> dict[str, Any]:
@@ -104,26 +98,26 @@ def time_monitor(name: str) -> dict[str, Any]:
     first = seconds(functools.partial(watched, 1))
     jobs = {"plain": functools.partial(plain, 2 * EVERY), "watched": functools.partial(watched, 2 * EVERY)}
     times = side_by_side(jobs, repeats=5)
-    return {"`track_edge`: first step (s)": first, "It adds": f"{times['watched'] / times['plain'] - 1:.0%}"}
+    row = {"First step, s": first, "Time added": f"{times['watched'] / times['plain'] - 1:.0%}"}
+    return row | monitor_accuracy(name)
 
 
 def monitor_accuracy(name: str) -> dict[str, Any]:
     """The monitor's edge ratio over that of `diagnose`, at ten readings."""
     train, shares = trainer(make_run(name, cgd_jax.track_edge)), []
     train(2 * EVERY + 1)
-    for _ in range(10):
+    for _ in range(sized(10, 1)):
         converged = cgd_jax.diagnose(train(EVERY - 1), trial_steps=4).edge_ratio
         shares.append(float(train(1).opt_state.edge_ratio) / converged)
-    return {"Its ratio over `diagnose`'s: median": float(np.median(shares)), "Least": float(np.min(shares))}
+    return {"Median ratio": float(np.median(shares)), "Least ratio": float(np.min(shares))}
 
 
 def main(_: list[str]) -> None:
-    parts = {"diagnose": time_diagnose, "hand": time_by_hand, "monitor": time_monitor, "accuracy": monitor_accuracy}
-    rows = [{"Run": name} for name in RUNS.value]
-    for row in rows:
-        for part in PARTS.value:
-            row |= parts[part](row["Run"])
-    print_table(rows)
+    small = [name for name in RUNS.value if name != "MiniLM"]
+    print_table(
+        [{"Run": name} | time_diagnose(name) | (time_by_hand(name) if name in small else {}) for name in RUNS.value]
+    )
+    print_table([{"Run": name} | time_monitor(name) for name in small])
 
 
 if __name__ == "__main__":

@@ -7,16 +7,15 @@ from typing import Any
 
 import jax
 from absl import app, flags
-from timing import print_table
+from timing import TINY, print_table, sized
 from training_tasks import DEVELOPMENT, Setting
 from unseen_tasks import SECOND_ROUND, UNSEEN
 
 import cgd_jax
-from cgd_jax.run import take_step
 
 RUNS = flags.DEFINE_enum("runs", "development", ["development", "unseen"], "The set of runs.")
 SEED = flags.DEFINE_integer("seed", 0, "The seed of the initial weights and the batches.")
-MULTIPLES = (1, 2, 4, 10, 100)
+MULTIPLES = sized((1, 2, 4, 10, 100), (1, 2))
 FAILING = 1.2  # times the tuned run's held-out loss
 MARKS = {"stable": "", "marginal": " m", "inconclusive": " ?"}
 
@@ -26,19 +25,16 @@ def trainer(setting: Setting) -> Callable[[float, Any, int], cgd_jax.Run]:
 
     @jax.jit
     def advance(rate: float, carry: Any, first: int, last: int) -> Any:
-        run = setting.run(setting.optimizer(rate), SEED.value)
-
-        def step(index: jax.Array, carry: Any) -> Any:
-            after = take_step(dataclasses.replace(run, params=carry[0], opt_state=carry[1], step=index)).run
-            return after.params, after.opt_state
-
-        return jax.lax.fori_loop(first, last, step, carry)
+        params, opt_state = carry
+        run = setting.run(setting.optimizer(rate), SEED.value).replace(params=params, opt_state=opt_state, step=first)
+        end = jax.lax.fori_loop(first, last, lambda _, run: cgd_jax.take_step(run).run, run)
+        return end.params, end.opt_state
 
     def train(rate: float, run: cgd_jax.Run | None, last: int) -> cgd_jax.Run:
         # As an array, the rate is data, and `diagnose` compiles once for all of them.
         run = run or setting.run(setting.optimizer(jax.numpy.float32(rate)), SEED.value)
         params, state = advance(rate, (run.params, run.opt_state), run.step, last)
-        return dataclasses.replace(run, params=params, opt_state=state, step=last)
+        return run.replace(params=params, opt_state=state, step=last)
 
     return train
 
@@ -59,9 +55,17 @@ def cell(diagnosis: cgd_jax.Diagnosis, ratio: float) -> str:
     return f"**{end}**" if diagnosis.alarm else f"{end}{MARKS[diagnosis.verdict]}"
 
 
+def settings() -> dict[str, Setting]:
+    chosen = DEVELOPMENT if RUNS.value == "development" else SECOND_ROUND | UNSEEN
+    if not TINY:
+        return chosen
+    with_sgd = next(name for name in chosen if "SGD" in name)  # the quickest to compile
+    return {with_sgd: dataclasses.replace(chosen[with_sgd], steps=20)}
+
+
 def main(_: list[str]) -> None:
     results = {}
-    for name, setting in (DEVELOPMENT if RUNS.value == "development" else SECOND_ROUND | UNSEEN).items():
+    for name, setting in settings().items():
         results[name] = judged(setting)
         for multiple, (found, ratio) in zip(MULTIPLES, results[name], strict=True):
             travel = found.relative_travel / found.typical_travel
@@ -87,7 +91,7 @@ def main(_: list[str]) -> None:
     print_table(
         [
             {"Runs": name, "Count": len(runs), "Alarms": sum(found.alarm for found, _ in runs)}
-            | {"`stable`": sum(found.verdict == "stable" for found, _ in runs)}
+            | {"Called `stable`": sum(found.verdict == "stable" for found, _ in runs)}
             for name, runs in groups.items()
         ]
     )

@@ -1,6 +1,7 @@
 """Two pretrained transformers in plain JAX, downloaded from Hugging Face, each with a task to fine-tune it on.
 
-The text is the language reference that ships with Python, cut into rows of 32 tokens.
+The text is the language reference that ships with Python, cut into rows of 32 tokens. Under --tiny nothing is
+downloaded: each model is then one narrow layer with random weights, and a token is a byte.
 """
 
 from collections.abc import Callable
@@ -11,12 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from timing import TINY, sized
 
 LENGTH = 32
-LAYERS, HEADS = 6, 12  # of both models
+LAYERS, HEADS = sized(6, 1), 12  # of both models
+_TINY_WIDTH, _BYTES = 24, 256
 TOPICS = ("specialnames", "types", "compound", "formatstrings", "string-methods", "debugger", "typesseq", "execmodel")
 
 Params = dict[str, jax.Array]  # under the names of the checkpoint
@@ -41,8 +41,8 @@ class Pretrained(NamedTuple):
 def minilm() -> Pretrained:
     """all-MiniLM-L6-v2, an encoder of 22.6 million parameters, with a new head that tells a row's topic."""
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    params = _weights(name, unused=("pooler", "position_ids"))
-    head = np.random.default_rng(0).normal(size=(len(TOPICS), 384)).astype("f4") * 0.02
+    params = _tiny_encoder() if TINY else _weights(name, unused=("pooler", "position_ids"))
+    head = np.random.default_rng(0).normal(size=(len(TOPICS), sized(384, _TINY_WIDTH))).astype("f4") * 0.02
     params |= {"head.weight": jnp.asarray(head), "head.bias": jnp.zeros(len(TOPICS), jnp.float32)}
 
     def loss(params: Params, rows: Rows) -> jax.Array:
@@ -59,7 +59,8 @@ def distilgpt2() -> Pretrained:
     def loss(params: Params, rows: Rows) -> jax.Array:
         return _cross_entropy(predict(params, rows.tokens)[:, :-1], rows.tokens[:, 1:])
 
-    return Pretrained(_weights(name, unused=(".attn.bias",)), loss, _rows(name))
+    params = _tiny_decoder() if TINY else _weights(name, unused=(".attn.bias",))
+    return Pretrained(params, loss, _rows(name))
 
 
 def encode(params: Params, tokens: np.ndarray) -> jax.Array:
@@ -113,15 +114,55 @@ def _cross_entropy(logits: jax.Array, labels: np.ndarray) -> jax.Array:
 
 
 def _weights(model: str, unused: tuple[str, ...]) -> Params:
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
     arrays = load_file(hf_hub_download(model, "model.safetensors"))
     return {name: jnp.asarray(array) for name, array in arrays.items() if not any(part in name for part in unused)}
 
 
-def _rows(model: str) -> Rows:
+def _tiny_encoder() -> Params:
+    layer, square = "encoder.layer.0", (_TINY_WIDTH, _TINY_WIDTH)
+    attention = ("attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense")
+    return _random_weights(
+        [f"embeddings.{name}_embeddings" for name in ("word", "position", "token_type")],
+        {f"{layer}.{name}": square for name in (*attention, "intermediate.dense", "output.dense")},
+        [f"{name}.LayerNorm" for name in ("embeddings", f"{layer}.attention.output", f"{layer}.output")],
+    )
+
+
+def _tiny_decoder() -> Params:
+    layer, widths = "transformer.h.0", {"attn.c_attn": 3, "attn.c_proj": 1, "mlp.c_fc": 1, "mlp.c_proj": 1}
+    return _random_weights(
+        ["transformer.wte", "transformer.wpe"],
+        {f"{layer}.{name}": (_TINY_WIDTH, times * _TINY_WIDTH) for name, times in widths.items()},
+        [f"{layer}.ln_1", f"{layer}.ln_2", "transformer.ln_f"],
+    )
+
+
+def _random_weights(embeddings: list[str], dense: dict[str, tuple[int, int]], norms: list[str]) -> Params:
+    rng = np.random.default_rng(0)
+    matrices = dict.fromkeys(embeddings, (_BYTES, _TINY_WIDTH)) | dense
+    arrays = {f"{name}.weight": rng.normal(0, 0.1, shape) for name, shape in matrices.items()}
+    arrays |= {f"{name}.bias": np.zeros(columns) for name, (_, columns) in dense.items()}
+    arrays |= {f"{name}.weight": np.ones(_TINY_WIDTH) for name in norms}
+    arrays |= {f"{name}.bias": np.zeros(_TINY_WIDTH) for name in norms}
+    return {name: jnp.asarray(array.astype("f4")) for name, array in arrays.items()}
+
+
+def _tokenizer(model: str) -> Callable[[str], list[int]]:
+    from huggingface_hub import hf_hub_download
+    from tokenizers import Tokenizer
+
     tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
     tokenizer.truncation = tokenizer.padding = None
     encode_text = tokenizer.compile().encode
-    texts = [encode_text(" ".join(topics[topic].split()), add_special_tokens=False).ids for topic in TOPICS]
+    return lambda text: encode_text(text, add_special_tokens=False).ids
+
+
+def _rows(model: str) -> Rows:
+    tokenize = (lambda text: list(text.encode())) if TINY else _tokenizer(model)
+    texts = [tokenize(" ".join(topics[topic].split())) for topic in TOPICS]
     tokens = [np.array(ids[: len(ids) // LENGTH * LENGTH], np.int32).reshape(-1, LENGTH) for ids in texts]
     labels = np.repeat(np.arange(len(TOPICS), dtype=np.int32), [len(rows) for rows in tokens])
     order = np.random.default_rng(0).permutation(len(labels))

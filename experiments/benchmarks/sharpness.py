@@ -15,14 +15,16 @@ import optax
 from absl import app, flags, logging
 from sharpness_peers import PEERS, Tracker, flatten, ours
 from sharpness_runs import RUNS, SETTLING, Workload
-from timing import print_table, seconds
+from timing import print_table, seconds, sized
 
 import cgd_jax
 from cgd_jax._core import trees
 
-LEAST_ERROR = 1e-5  # the reference is in float32, so no peer is held to less
+OURS = "`track_sharpness`"
+TIME = "Time of a reading, ms"
+LEAST_ERROR = sized(1e-5, 1.0)  # the reference is in float32, so no peer is held to less
 
-NAMES = flags.DEFINE_multi_enum("workload", list(RUNS), list(RUNS), "The runs to measure.")
+NAMES = flags.DEFINE_multi_enum("workload", sized(list(RUNS), ["Factors"]), list(RUNS), "The runs to measure.")
 CHOICES = flags.DEFINE_string("choices", None, "A JSON file that keeps the reference and the peers' settings.")
 PEER_NAMES = flags.DEFINE_multi_enum("peer", list(PEERS), list(PEERS), "The peers to choose settings for.")
 REPEATS = flags.DEFINE_integer("repeats", 3, "Timed passes. With 0, only choose the settings.", lower_bound=0)
@@ -66,7 +68,7 @@ def true_sharpness(workload: Workload) -> tuple[list[float], int]:
 def cheapest(name: str, workload: Workload, vectors: jax.Array, reference: list[float], bound: float) -> dict | None:
     """The peer's settings that stay within `bound` for the fewest products, if any do."""
     (make, ladders), best, to_beat = PEERS[name], None, np.inf
-    for ladder in ladders:
+    for ladder in sized(ladders, ladders[:1]):
         for settings in (settings for settings in ladder if settings.get("depth", 0) < to_beat):
             tracker = make(workload.loss, **settings)
             error, products = follow(
@@ -88,13 +90,13 @@ def choose(workload: Workload, vectors: jax.Array) -> dict[str, Any]:
 
 
 def measure(name: str, workload: Workload, vectors: jax.Array, choices: dict[str, Any]) -> list[dict[str, Any]]:
-    trackers = {"track_sharpness": ours(workload.loss)}
+    trackers = {OURS: ours(workload.loss)}
     for peer, settings in choices["peers"].items():
         if settings is None:
             print(f"{name}: no setting of {peer} meets our error")
             continue
-        label = f"{peer} ({', '.join(f'{option}={value}' for option, value in settings.items())})"
-        trackers[label] = PEERS[peer][0](workload.loss, **settings)
+        print(f"{name}: {peer} has the settings {settings}")
+        trackers[peer] = PEERS[peer][0](workload.loss, **settings)
     results = {}
 
     def job(label: str, state: Any) -> None:
@@ -108,18 +110,29 @@ def measure(name: str, workload: Workload, vectors: jax.Array, choices: dict[str
         {
             "Run": name,
             "Method": label,
-            "Worst error": f"{results[label][0]:.1e}",
+            TIME: 1e3 * time / len(choices["reference"]),
             "Products": results[label][1],
-            "ms a reading": 1e3 * time / len(choices["reference"]),
-            "Time over ours": time / times["track_sharpness"],
+            "Worst error": f"{results[label][0]:.1e}",
         }
         for label, time in times.items()
     ]
 
 
+def summary(name: str, workload: Workload, choices: dict[str, Any], rows: list[dict[str, Any]]) -> dict[str, Any]:
+    our_time, *peers = (row[TIME] for row in rows)
+    return {
+        "Run": name,
+        "Parameters": f"{optax.tree.size(workload.points[0]):,}",
+        "Readings": len(choices["reference"]),
+        "Crossings": choices["crossings"],
+        "Fastest peer's time over ours": min(peers, default=np.nan) / our_time,
+    }
+
+
 def main(_: list[str]) -> None:
     path = Path(CHOICES.value) if CHOICES.value else None
-    choices, rows = json.loads(path.read_text()) if path and path.exists() else {}, []
+    choices = json.loads(path.read_text()) if path and path.exists() else {}
+    summaries, rows = [], []
     for name in NAMES.value:
         workload = RUNS[name]()
         vectors = jax.vmap(flatten)(cgd_jax.eigenpairs(workload.loss, workload.points[0], k=3, tol=1e-2).vectors)
@@ -127,11 +140,12 @@ def main(_: list[str]) -> None:
             choices[name] = choose(workload, vectors)
             if path:
                 path.write_text(json.dumps(choices))
-        size, readings = optax.tree.size(workload.points[0]), len(choices[name]["reference"])
-        print(f"{name}: {size:,} parameters, {readings} readings, {choices[name]['crossings']} crossings", flush=True)
         if REPEATS.value:
-            rows += measure(name, workload, vectors, choices[name])
+            measured = measure(name, workload, vectors, choices[name])
+            summaries.append(summary(name, workload, choices[name], measured))
+            rows += measured
     if rows:
+        print_table(summaries)
         print_table(rows)
 
 

@@ -20,7 +20,7 @@ from timing import print_table
 import cgd_jax
 from cgd_jax.run import LossFn, PyTree
 
-MODELS = {"minilm": pretrained.minilm, "distilgpt2": pretrained.distilgpt2}
+MODELS = {"MiniLM": pretrained.minilm, "DistilGPT2": pretrained.distilgpt2}
 NAMES = flags.DEFINE_multi_enum("model", list(MODELS), list(MODELS), "The models to measure.")
 MEMORY = flags.DEFINE_bool("memory", False, "Report memory and the error in bfloat16, and time nothing.")
 
@@ -60,10 +60,17 @@ def times(loss: LossFn, params: PyTree) -> dict[str, Any]:
     start = time.perf_counter()
     values, bare = np.array([(value, time.perf_counter() - start) for value in bare_lanczos(loss, params)]).T
     lucky = int(np.argmax(values > (1 - 1e-3) * values[-1]))
-    row = {"Sharpness": found, "Error": f"{abs(found / values[-1] - 1):.0e}", "Ours, s": ours}
-    for name, last in [("Bare", len(values) - 1), ("Hindsight", lucky)]:
-        row |= {f"{name}, products": last + 1, f"{name}, s": bare[last], f"Ours over {name.lower()}": ours / bare[last]}
-    return row
+    return {
+        "Parameters": f"{optax.tree.size(params):,}",
+        "Our error": f"{abs(found / values[-1] - 1):.0e}",
+        "Our time, s": ours,
+        "Bare Lanczos, s": bare[-1],
+        "Bare products": len(values),
+        "Our time over bare": ours / bare[-1],
+        "With hindsight, s": bare[lucky],
+        "Products with hindsight": lucky + 1,
+        "Our time over hindsight": ours / bare[lucky],
+    }
 
 
 def memory(loss: LossFn, params: PyTree) -> dict[str, Any]:
@@ -75,8 +82,8 @@ def memory(loss: LossFn, params: PyTree) -> dict[str, Any]:
     exact = cgd_jax.sharpness(loss, half)  # the same rounded weights, in float32 layers
     rough = cgd_jax.sharpness(lambda x: loss(optax.tree.cast_like(x, half)), half)
     return {
-        "Copies in a product": copies(functools.partial(product, loss), params, params),
-        "Copies in sharpness": copies(functools.partial(cgd_jax.sharpness, loss), params),
+        "Working memory of one product": copies(functools.partial(product, loss), params, params),
+        "Working memory of `sharpness`": copies(functools.partial(cgd_jax.sharpness, loss), params),
         "Error in bfloat16": f"{abs(rough / exact - 1):.0e}",
     }
 
@@ -86,8 +93,7 @@ def main(_: list[str]) -> None:
     for name in NAMES.value:
         model = MODELS[name]()
         loss, params = functools.partial(model.loss, rows=model.batch()), jax.block_until_ready(model.params)
-        row = {"Model": name, "Parameters": f"{optax.tree.size(params):,}"}
-        rows.append(row | (memory if MEMORY.value else times)(loss, params))
+        rows.append({"Model": name} | (memory if MEMORY.value else times)(loss, params))
     print_table(rows)
 
 

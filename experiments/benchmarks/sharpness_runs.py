@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import pretrained
+from timing import sized
 
 from cgd_jax import problems
 from cgd_jax.run import LossFn, PyTree
@@ -48,13 +50,11 @@ def factorization() -> Workload:
     def loss(factors: PyTree) -> jax.Array:
         return jnp.sum((factors[0] @ factors[1] - target) ** 2) / 2
 
-    return Workload(loss, _points(lambda factors, _: loss(factors), start, optax.sgd(0.02), 0, 100), lag=1)
+    return Workload(loss, _points(lambda factors, _: loss(factors), start, optax.sgd(0.02), 0, sized(100, 2)), lag=1)
 
 
 def fine_tuning() -> Workload:
     """MiniLM under AdamW on batches of 8 rows, read on one other batch at every sixth step."""
-    import pretrained  # only this run needs Hugging Face's libraries
-
     model = pretrained.minilm()
     data = jax.tree.map(lambda column: jnp.asarray(column[: 8 * 64].reshape(64, 8, *column.shape[1:])), model.data)
 
@@ -81,10 +81,10 @@ def _points(
 
 
 RUNS: dict[str, Callable[[], Workload]] = {
-    "tanh-1e4": functools.partial(network, "tanh", 70, 0.4, 200, 300),
-    "relu-1e4": functools.partial(network, "relu", 70, 0.5, 200, 300),
-    "factors-1e4": factorization,
-    "tanh-1e6": functools.partial(network, "tanh", 965, 0.04, 238, 12),
-    "relu-1e6": functools.partial(network, "relu", 965, 0.2, 156, 12),
-    "minilm-2e7": fine_tuning,
+    "Small tanh": functools.partial(network, "tanh", 70, 0.4, 200, 300),
+    "Small ReLU": functools.partial(network, "relu", 70, 0.5, 200, 300),
+    "Factors": factorization,
+    "Large tanh": functools.partial(network, "tanh", 965, 0.04, 238, 12),
+    "Large ReLU": functools.partial(network, "relu", 965, 0.2, 156, 12),
+    "MiniLM": fine_tuning,
 }

@@ -13,13 +13,15 @@ import scipy.optimize
 import scipy.sparse.linalg
 from absl import app, flags
 from jax.flatten_util import ravel_pytree
-from timing import first_and_warm, print_table
+from timing import TINY, first_and_warm, print_table, sized
 
 import cgd_jax
 from cgd_jax.problems import digits, init_mlp, mlp, squared_error
 from cgd_jax.run import LossFn
 
-WIDTH = flags.DEFINE_integer("width", 256, "The hidden units of the large network's two layers.", lower_bound=1)
+WIDTH = flags.DEFINE_integer(
+    "width", sized(256, 2), "The hidden units of the large network's two layers.", lower_bound=1
+)
 
 heavy_ball = functools.partial(optax.sgd, momentum=0.9)
 
@@ -139,12 +141,13 @@ def main(_: list[str]) -> None:
     rows = []
     cgd_jax.integrate_flow(*toy, times=[0, 1])  # No row pays for an import.
     for name, (ours, plain, problems) in jobs.items():
-        for problem in problems:
+        for problem in sized(problems, problems[:1]):
             times = []
             for job in ours, plain:
-                jax.clear_caches()
+                if not TINY:
+                    jax.clear_caches()
                 times += first_and_warm(functools.partial(job, *problem), 1)
-            columns = ("First (s)", "Again (s)", "By hand, first (s)", "By hand, again (s)")
+            columns = ("First call, s", "Warm call, s", "By hand: first call, s", "By hand: warm call, s")
             rows.append(
                 {"Function": name, "Parameters": f"{problem[1].size:,}", **dict(zip(columns, times, strict=True))}
             )

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl import app
-from timing import print_table
+from timing import print_table, sized
 
 import cgd_jax
 from cgd_jax.problems import init_mlp, mlp
@@ -32,19 +32,25 @@ def trained_network() -> tuple[Any, ...]:
     return loss, cgd_jax.trajectory(run, 3000, every=3000, progress=False)[1].params, data
 
 
+PROBLEMS = {
+    "Least squares, 200 × 10": functools.partial(least_squares, 200, 10),
+    "Least squares, 30 × 100": functools.partial(least_squares, 30, 100),
+    "A trained tanh network, 73 parameters": trained_network,
+}
+
+
+def measure(problem: tuple[Any, ...]) -> dict[str, str]:
+    row = {}
+    for name, make in sized(OPTIMIZERS, {"SGD": optax.sgd}).items():
+        for size in sized((1, 8), (1,)):
+            rate = functools.partial(cgd_jax.stochastic_critical_rate, make, *problem, size)
+            row[f"{name}, batch {size}"] = f"{rate(method='matrix_free') / rate(method='exact'):.3f}"
+    return row
+
+
 def main(_: list[str]) -> None:
-    problems = {
-        "Least squares, 200 × 10": least_squares(200, 10),
-        "Least squares, 30 × 100": least_squares(30, 100),
-        "A trained tanh network, 73 parameters": trained_network(),
-    }
-    rows = [{"Problem": name} for name in problems]
-    for row, problem in zip(rows, problems.values(), strict=True):
-        for name, make in OPTIMIZERS.items():
-            for size in (1, 8):
-                rate = functools.partial(cgd_jax.stochastic_critical_rate, make, *problem, size)
-                row[f"{name}, batch {size}"] = f"{rate(method='matrix_free') / rate(method='exact'):.3f}"
-    print_table(rows)
+    names = sized(list(PROBLEMS), list(PROBLEMS)[:1])
+    print_table([{"Problem": name} | measure(PROBLEMS[name]()) for name in names])
 
 
 if __name__ == "__main__":

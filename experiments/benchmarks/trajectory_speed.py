@@ -7,7 +7,7 @@ import jax
 import optax
 import xarray  # noqa: F401  (so that its import is no part of the first call)
 from absl import app
-from timing import print_table, seconds, side_by_side
+from timing import print_table, seconds, side_by_side, sized
 
 import cgd_jax
 from cgd_jax import Run, problems
@@ -25,10 +25,10 @@ def by_hand(run: Run, steps: int) -> Callable[[], Any]:
 
 
 def measure(name: str, run: Run, steps: int) -> dict[str, Any]:
-    jobs = {"trajectory": lambda: cgd_jax.trajectory(run, steps, progress=False), "scan": by_hand(run, steps)}
-    first = {f"first {peer} (s)": seconds(job) for peer, job in jobs.items()}
-    warm = {f"{peer} (s)": time for peer, time in side_by_side(jobs).items()}
-    return {"problem": name, "steps": f"{steps:,}", **warm, **first}
+    jobs = {"`trajectory`": lambda: cgd_jax.trajectory(run, steps, progress=False), "`scan`": by_hand(run, steps)}
+    first = {f"First {peer}, s": seconds(job) for peer, job in jobs.items()}
+    warm = {f"Warm {peer}, s": time for peer, time in side_by_side(jobs).items()}
+    return {"Problem": name, "Steps": f"{steps:,}", **warm, **first}
 
 
 def main(_: list[str]) -> None:
@@ -39,7 +39,12 @@ def main(_: list[str]) -> None:
         problems.init_mlp(jax.random.key(0), [64, 128, 128, 10]),
         optax.adam(1e-3),
     )
-    print_table([measure("quartic", toy, 100), measure("quartic", toy, 10**6), measure("network", network, 500)])
+    cases = {
+        "Quartic": (toy, 100),
+        "Quartic, already compiled": (toy, sized(10**6, 200)),
+        "64-128-128-10 network, Adam": (network, sized(500, 2)),
+    }
+    print_table([measure(name, *case) for name, case in cases.items()])
 
 
 if __name__ == "__main__":
