@@ -33,7 +33,7 @@ from .flows.central_flow import central_flow as central_flow
 from .flows.flow import FlowStability as FlowStability
 from .flows.flow import flow_stability as flow_stability
 from .flows.flow import remark2_gains as remark2_gains
-from .flows.integration import integrate_flow as integrate_flow
+from .flows.odes import integrate_flow as integrate_flow
 from .run import Run as Run
 from .run import Step as Step
 from .run import take_step as take_step
@@ -41,11 +41,11 @@ from .stability.critical_rate import CriticalRate as CriticalRate
 from .stability.critical_rate import critical_learning_rate as critical_learning_rate
 from .stability.design import GainDesign as GainDesign
 from .stability.design import design_gains as design_gains
-from .stability.discrete import step_stability as step_stability
+from .stability.modes import LinearVerdict as LinearVerdict
 from .stability.stochastic import stochastic_critical_rate as stochastic_critical_rate
-from .stability.verdicts import LinearVerdict as LinearVerdict
 from .stability.verdicts import Stability as Stability
 from .stability.verdicts import Verdict as Verdict
+from .stability.verdicts import step_stability as step_stability
 from .sweeps.attractors import Lyapunov as Lyapunov
 from .sweeps.attractors import Period as Period
 from .sweeps.boundary import find_boundary as find_boundary

@@ -21,13 +21,13 @@ from cgd_jax.sweeps.grid import Static
 from cgd_jax.sweeps.sweeping import TracedAxisError
 
 
-class Problem(NamedTuple):
+class CommandProblem(NamedTuple):
     make_run: Callable[..., Run]
     settings: dict[str, Any]  # those of --set, over the function's own defaults
     observe: Mapping[str, Any]
 
 
-def load_problem(options: flags.FlagValues, axes: Collection[str] = ()) -> Problem:
+def load_problem(options: flags.FlagValues, axes: Collection[str] = ()) -> CommandProblem:
     """The problem that the flags name, once it is known to take their settings and these axes."""
     if options.float64:
         # Before the user's module loads, since it may make arrays.
@@ -40,7 +40,7 @@ def load_problem(options: flags.FlagValues, axes: Collection[str] = ()) -> Probl
         raise ValueError(f"{options.problem} must be a function that returns a Run, got a {type(make_run).__name__}.")
     defaults = _checked_defaults(options.problem, make_run, [*axes, *fixed])
     settings = {name: value for name, value in (defaults | fixed).items() if name not in axes}
-    return Problem(functools.partial(make_run, **fixed), settings, observe)
+    return CommandProblem(functools.partial(make_run, **fixed), settings, observe)
 
 
 def read_grid(options: flags.FlagValues) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from absl import flags
 from cgd_jax._core.checks import InconclusiveWarning
 from cgd_jax._core.trees import flatten_on_host, unflatten
 from cgd_jax.cli.options import RATE_NAMES
-from cgd_jax.cli.problem import Problem, load_problem
+from cgd_jax.cli.problem import CommandProblem, load_problem
 from cgd_jax.control.gains import MatrixGain
 from cgd_jax.curvature.spectrum import sharpness
 from cgd_jax.diagnosis.diagnosing import diagnose
@@ -21,8 +21,8 @@ from cgd_jax.problems import TOY_PROBLEMS
 from cgd_jax.run import Run
 from cgd_jax.stability.critical_rate import critical_learning_rate
 from cgd_jax.stability.design import design_gains
-from cgd_jax.stability.discrete import step_stability
-from cgd_jax.stability.linearization import NotApplicableError
+from cgd_jax.stability.fields import NotApplicableError
+from cgd_jax.stability.verdicts import step_stability
 from cgd_jax.sweeps.history import trajectory
 
 
@@ -35,7 +35,7 @@ def execute(options: flags.FlagValues) -> None:
     if not np.isfinite(loss := float(loss_fn(run.params))):
         raise ValueError(f"The loss is {loss} at {place}. Try --at=start, or fewer --steps.")
 
-    def critical_rate() -> str:
+    def largest_rate() -> str:
         with warnings.catch_warnings(action="ignore", category=InconclusiveWarning):  # It repeats the reason.
             critical = critical_learning_rate(
                 lambda rate: problem.make_run(**{rate_name: rate}).optimizer, loss_fn, run.params
@@ -56,13 +56,13 @@ def execute(options: flags.FlagValues) -> None:
     _report("rate", lambda: f"{rate:.6g}")
     print(diagnose(run, learning_rate=rate if rate > 0 else None), flush=True)
     _report("sharpness", lambda: f"{sharpness(loss_fn, run.params):.6g}")
-    _report("critical rate", critical_rate)
+    _report("critical rate", largest_rate)
     if run.batch_fn is None:  # Both are about an equilibrium, and minibatches have none.
         _report("verdict", verdict)
         _report("gains", gains)
 
 
-def _rate_name(options: flags.FlagValues, problem: Problem) -> str:
+def _rate_name(options: flags.FlagValues, problem: CommandProblem) -> str:
     names = [options.rate_name] if options.rate_name else RATE_NAMES
     for name in names:
         if name in problem.settings:
@@ -81,7 +81,7 @@ def _report(name: str, answer: Callable[[], str]) -> None:
     print(format_row(name, text), flush=True)
 
 
-def _point(options: flags.FlagValues, problem: Problem) -> tuple[Run, str]:
+def _point(options: flags.FlagValues, problem: CommandProblem) -> tuple[Run, str]:
     """The run, moved to the point that --at names, and that point in words."""
     run = problem.make_run()
     if not isinstance(run, Run):

@@ -9,7 +9,7 @@ from absl import flags
 
 import cgd_jax.diagonal as diagonal
 from cgd_jax.cli.plot import draw, headline, result_name
-from cgd_jax.cli.problem import Problem, load_object, load_problem, read_grid, static_hint
+from cgd_jax.cli.problem import CommandProblem, load_object, load_problem, read_grid, static_hint
 from cgd_jax.sweeps.labels import count_labels
 from cgd_jax.sweeps.storage import check_writable, save_result
 from cgd_jax.sweeps.sweeping import sweep
@@ -36,7 +36,7 @@ def execute(options: flags.FlagValues) -> None:
     draw(result, headline(result), picture, {}, overwrite=options.overwrite)
 
 
-def _compute(options: flags.FlagValues, problem: Problem, grid: dict[str, Any]) -> xr.Dataset:
+def _compute(options: flags.FlagValues, problem: CommandProblem, grid: dict[str, Any]) -> xr.Dataset:
     if options.problem == "diagonal":
         if options.observe or options.static:
             raise ValueError("The diagonal problem has its own analysis, which takes no --observe or --static.")

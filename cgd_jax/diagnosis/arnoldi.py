@@ -11,14 +11,14 @@ from cgd_jax._core.precision import working_dtype
 from cgd_jax._core.trees import dot
 from cgd_jax.curvature import stacks
 from cgd_jax.run import PyTree
-from cgd_jax.stability.stages import while_loop
+from cgd_jax.stability.response import repeat_while
 
 _SQUARINGS = 24
 # A start that is nearly an eigenvector has a small residual, whether or not that is the rightmost one.
 _LEAST_PRODUCTS = 3
 
 
-class Ritz(NamedTuple):
+class ArnoldiPair(NamedTuple):
     """An estimate (μ, v) with ‖v‖ = 1, and its residual ‖Av − μv‖. That of a complex pair stays above |Im μ|."""
 
     value: jax.Array
@@ -31,17 +31,17 @@ class _Krylov(NamedTuple):
     hessenberg: jax.Array
     next_vector: PyTree
     size: jax.Array
-    ritz: Ritz  # with the vector's coordinates in the basis
+    ritz: ArnoldiPair  # with the vector's coordinates in the basis
     unfinished: jax.Array
 
 
-def rightmost_pair(matvec: Callable[[PyTree], PyTree], start: PyTree, most_products: int, tol: float) -> Ritz:
+def rightmost_pair(matvec: Callable[[PyTree], PyTree], start: PyTree, most_products: int, tol: float) -> ArnoldiPair:
     """Iterate until the residual is under `tol` times the value, or the products are spent. It keeps a vector each."""
 
     def extend(krylov: _Krylov) -> _Krylov:
-        return _extend(krylov, matvec(krylov.next_vector), tol)
+        return _add_direction(krylov, matvec(krylov.next_vector), tol)
 
-    last = while_loop(lambda krylov: krylov.unfinished, extend, _empty(start, most_products))
+    last = repeat_while(lambda krylov: krylov.unfinished, extend, _empty(start, most_products))
     return last.ritz._replace(vector=_combine(last.ritz.vector, last.basis))
 
 
@@ -51,14 +51,18 @@ _combine = jax.jit(stacks.combine)
 @jax.jit(static_argnums=1)
 def _empty(start: PyTree, rows: int) -> _Krylov:
     length, dtype = jnp.sqrt(dot(start, start)), working_dtype(start)
-    hessenberg, ritz = jnp.zeros((rows + 1, rows), dtype), Ritz(*(jnp.zeros(shape, dtype) for shape in ((), rows, ())))
     return _Krylov(
-        stacks.zeros(start, rows), hessenberg, optax.tree.scale(1 / length, start), jnp.int32(0), ritz, length > 0
+        basis=stacks.zeros(start, rows),
+        hessenberg=jnp.zeros((rows + 1, rows), dtype),
+        next_vector=optax.tree.scale(1 / length, start),
+        size=jnp.int32(0),
+        ritz=ArnoldiPair(jnp.zeros((), dtype), jnp.zeros(rows, dtype), jnp.zeros((), dtype)),
+        unfinished=length > 0,
     )
 
 
 @jax.jit(donate_argnames="krylov")
-def _extend(krylov: _Krylov, product: PyTree, tol: float) -> _Krylov:
+def _add_direction(krylov: _Krylov, product: PyTree, tol: float) -> _Krylov:
     basis, size = stacks.put(krylov.basis, krylov.size, krylov.next_vector), krylov.size + 1
 
     def orthogonalize(j: jax.Array, carry: tuple[PyTree, jax.Array]) -> tuple[PyTree, jax.Array]:
@@ -75,7 +79,7 @@ def _extend(krylov: _Krylov, product: PyTree, tol: float) -> _Krylov:
     return _Krylov(basis, hessenberg, optax.tree.scale(1 / length, remainder), size, ritz, rough & can_grow)
 
 
-def _small_pair(hessenberg: jax.Array, size: jax.Array) -> Ritz:
+def _small_pair(hessenberg: jax.Array, size: jax.Array) -> ArnoldiPair:
     """The rightmost pair of the filled square, and its residual. By squaring, since a TPU has no `eig`."""
     filled = (jnp.arange(hessenberg.shape[1]) < size).astype(hessenberg.dtype)
     square = filled[:, None] * hessenberg[:-1]
@@ -90,4 +94,4 @@ def _small_pair(hessenberg: jax.Array, size: jax.Array) -> Ritz:
     weights = weights / jnp.linalg.norm(weights)
     image = hessenberg @ weights
     value = weights @ image[:-1]
-    return Ritz(value, weights, jnp.linalg.norm(image - value * jnp.append(weights, 0)))
+    return ArnoldiPair(value, weights, jnp.linalg.norm(image - value * jnp.append(weights, 0)))

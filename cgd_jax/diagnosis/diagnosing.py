@@ -12,6 +12,7 @@ import numpy as np
 import optax
 
 from cgd_jax._core.checks import as_count
+from cgd_jax._core.linear_step import UpdatePoint, floats
 from cgd_jax._core.precision import full_precision
 from cgd_jax._core.tracing import Traced, trace
 from cgd_jax._core.trees import all_finite, largest
@@ -20,14 +21,13 @@ from cgd_jax.diagnosis import judgement
 from cgd_jax.diagnosis.edge import mode_shares, read_edge, step_hessian, unread_edge
 from cgd_jax.diagnosis.judgement import Judgement
 from cgd_jax.diagnosis.report import Diagnosis
-from cgd_jax.diagnosis.trials import LEAST_STEPS, RunCopy, is_collapsed, loss_of_scaling, try_steps
+from cgd_jax.diagnosis.step_kind import Cycle, as_whole_step, find_cycle, objections
+from cgd_jax.diagnosis.trials import LEAST_STEPS, is_collapsed, loss_of_scaling, step_shares, try_steps
 from cgd_jax.run import PyTree, Run
-from cgd_jax.stability.gain import as_whole_step, classify_step, small_gradient
-from cgd_jax.stability.linearization import as_learning_rate, check_concrete
-from cgd_jax.stability.stages import NoDerivativeError, pack
-from cgd_jax.stability.traced_update import Point, floats, is_counter, needs, next_update
+from cgd_jax.stability.fields import as_learning_rate, check_concrete
+from cgd_jax.stability.response import NoDerivativeError, as_vector
+from cgd_jax.stability.traced_run import TracedRun, needs
 
-_MOST_CALLS = 256  # of the optimiser in one step, as under accumulation
 _MOST_RESIDUAL = 0.25  # over the edge ratio
 
 _NO_LIMIT = "The edge ratio is no limit here, so the step ratio decides: the optimiser"
@@ -43,15 +43,7 @@ _NOT_FOUND = (
 )
 
 
-class _Cycle(NamedTuple):
-    """How calls of the optimiser make up a step. Under accumulation or SAM it takes several."""
-
-    wait: int  # calls before the next one that steps downhill
-    calls: int  # in a whole step
-    climbs: bool  # one of them goes uphill
-
-
-class _Reading(NamedTuple):
+class _EdgeReading(NamedTuple):
     """The edge ratio and the shares of its mode, or why there is none."""
 
     ratio: float = np.nan
@@ -84,18 +76,20 @@ def diagnose(run: Run, *, learning_rate: float | None = None, trial_steps: int =
     _check(run)
     trial_steps, max_hvps = as_count("trial_steps", trial_steps, LEAST_STEPS), as_count("max_hvps", max_hvps)
     rate = _injected_rate(run.opt_state) if learning_rate is None else as_learning_rate(learning_rate)
-    copy = RunCopy.of(run)
+    copy = TracedRun.of(run)
+    # Without this, NumPy data would be copied to the device at every call.
+    copy = copy._replace(loss=jax.device_put(copy.loss), update=jax.device_put(copy.update)).evaluated()
     if not _is_finite(copy.point):
         found = _without_readings(judgement.DIVERGED, run.params)
-    elif (cycle := _find_cycle(copy)) is None:
+    elif (cycle := find_cycle(copy.update, copy.point)) is None:
         found = _without_readings(judgement.IDLE, run.params)
     else:
-        found = _read(copy.called(cycle.wait), cycle, run.batch_fn is not None, trial_steps, max_hvps)
+        found = _from_trials(copy.called(cycle.wait), cycle, run.batch_fn is not None, trial_steps, max_hvps)
     factor = _critical_factor(found.edge_ratio, run, copy.update)
     return dataclasses.replace(found, critical_factor=factor, learning_rate=rate)
 
 
-def _read(copy: RunCopy, cycle: _Cycle, minibatches: bool, trial_steps: int, max_hvps: int) -> Diagnosis:
+def _from_trials(copy: TracedRun, cycle: Cycle, minibatches: bool, trial_steps: int, max_hvps: int) -> Diagnosis:
     reading = _edge_reading(copy, cycle, max_hvps)
     # A step of several calls is tried whole, from the call after one that moved.
     start = copy if cycle.calls == 1 else copy.called()
@@ -107,16 +101,18 @@ def _read(copy: RunCopy, cycle: _Cycle, minibatches: bool, trial_steps: int, max
         later = _edge_reading(end.called(cycle.calls - 1), cycle, max_hvps)
         note = f"The edge ratio is from {trial_steps} steps on, since the present state has none."
         reading = reading if np.isnan(later.ratio) else later._replace(note=note)
-    step, scaling = int(end.point.step) // cycle.calls, functools.partial(loss_of_scaling, start, trials)
-    verdict, reason = judgement.judge(reading.ratio, trials, step, minibatches, scaling)
-    shares = start.step_shares(start.called(cycle.calls)) if reading.shares is None else reading.shares
+    step = int(end.point.step) // cycle.calls
+    scaling = functools.partial(loss_of_scaling, start, trials)
+    verdict, reason = judgement.judge_run(reading.ratio, trials, step, minibatches, scaling)
+    shares = step_shares(start, cycle.calls) if reading.shares is None else reading.shares
     found = Diagnosis(
         verdict,
         f"{reason} {reading.note}".strip(),
         jax.tree.map(float, jax.device_get(shares)),
-        reading.ratio,
-        trials.step_ratio,
-        *((float(trials.travel[-1]), float(typical_travel(step))) if minibatches else ()),
+        edge_ratio=reading.ratio,
+        step_ratio=trials.step_ratio,
+        relative_travel=float(trials.travel[-1]) if minibatches else np.nan,
+        typical_travel=float(typical_travel(step)) if minibatches else np.nan,
         mean_loss=float(trials.loss.mean(dtype=float)),
     )
     # Only a steady run jitters about a mean.
@@ -152,60 +148,26 @@ def _without_readings(judged: Judgement, params: PyTree) -> Diagnosis:
     return Diagnosis(*judged, shares=jax.tree.map(lambda _: np.nan, params))
 
 
-def _find_cycle(copy: RunCopy) -> _Cycle | None:
-    """Call the optimiser until it has twice stepped downhill. The first pause may be a part of a cycle, or warm-up."""
-    update, point, small = copy.update, copy.point, small_gradient(copy.point.grad)
-    downhill, climbs = {}, False
-    for call in range(2 * _MOST_CALLS):
-        updates, state = next_update(update, point._replace(grad=small), 1.0)
-        moves = _moves(updates)
-        if moves and "climbs" in _objections(update, point):
-            climbs = True
-        elif moves:
-            counters = [pair for pair in zip(state, point.state, strict=True) if is_counter(pair[0])]
-            downhill[call] = any(np.less(new, old).any() for new, old in counters)
-        if len(downhill) == 2 or call >= _MOST_CALLS + sum(downhill):
-            break
-        point = point._replace(state=next_update(update, point, 1.0)[1])
-    if not downhill:
-        return None
-    first, last = min(downhill), max(downhill)
-    # Among calls that all move, one whose counter wraps round does more than step, as when Lookahead synchronises.
-    return _Cycle(last if downhill[first] and last == first + 1 else first, max(last - first, 1), climbs)
-
-
-def _objections(update: Traced, point: Point) -> list[str]:
-    try:
-        return [name for name, holds in classify_step(update, point)._asdict().items() if holds]
-    except NoDerivativeError:
-        return []
-
-
-def _edge_reading(copy: RunCopy, cycle: _Cycle, max_hvps: int) -> _Reading:
+def _edge_reading(copy: TracedRun, cycle: Cycle, max_hvps: int) -> _EdgeReading:
     loss, update, point = copy
     if cycle.calls > 1 and not cycle.climbs:
         point = as_whole_step(update, point, cycle.calls)
-    if objections := ["climbs"] if cycle.climbs else _objections(update, point):
-        return _Reading(note=_OBJECTIONS[objections[0]])
+    if causes := ["climbs"] if cycle.climbs else objections(update, point):
+        return _EdgeReading(note=_OBJECTIONS[causes[0]])
     try:
         hessian = step_hessian(loss, point.params, point.step)
         edge = read_edge(hessian, update, point, cycle.calls, unread_edge(point.params), max_hvps)
     except NoDerivativeError as error:
-        return _Reading(note=f"{_NO_CURVATURE} JAX says: {textwrap.shorten(str(error), 160)}")
+        return _EdgeReading(note=f"{_NO_CURVATURE} JAX says: {textwrap.shorten(str(error), 160)}")
     ratio, residual = float(edge.ratio), float(edge.residual)
     if np.isnan(ratio):
-        return _Reading(note=_NO_CURVATURE)
+        return _EdgeReading(note=_NO_CURVATURE)
     is_found = residual <= _MOST_RESIDUAL * abs(ratio) + 1e-4
-    return _Reading(ratio, mode_shares(edge)) if is_found else _Reading(note=_NOT_FOUND)
+    return _EdgeReading(ratio, mode_shares(edge)) if is_found else _EdgeReading(note=_NOT_FOUND)
 
 
 @jax.jit
-def _moves(updates: PyTree) -> jax.Array:
-    return largest(pack(updates)) != 0
-
-
-@jax.jit
-def _is_finite(point: Point) -> jax.Array:
+def _is_finite(point: UpdatePoint) -> jax.Array:
     # The state may hold an infinity, such as the best loss so far.
-    has_nan = jnp.isnan(largest(pack((point.value, floats(point.state)))))
-    return all_finite(pack((point.value, point.grad, point.params))) & ~has_nan
+    has_nan = jnp.isnan(largest(as_vector((point.value, floats(point.state)))))
+    return all_finite(as_vector((point.value, point.grad, point.params))) & ~has_nan

@@ -1,6 +1,6 @@
 """The edge ratio: half the largest eigenvalue of GH + W, which is 1 where an error flips sign and keeps its size.
 
-G and W are the optimiser's (see `gain`), and H is the Hessian.
+G and W are the optimiser's (see `response`), and H is the Hessian.
 """
 
 import functools
@@ -12,15 +12,21 @@ import numpy as np
 import optax
 
 from cgd_jax._core.jax_internals import stops_gradient
+from cgd_jax._core.linear_step import UpdatePoint
 from cgd_jax._core.precision import working_dtype
 from cgd_jax._core.tracing import Traced, trace
 from cgd_jax._core.trees import dot
 from cgd_jax.curvature.products import Operator, hessian_product, with_true_second_derivative
-from cgd_jax.diagnosis.arnoldi import Ritz, rightmost_pair
+from cgd_jax.diagnosis.arnoldi import ArnoldiPair, rightmost_pair
 from cgd_jax.run import PyTree
-from cgd_jax.stability.gain import alternating_response, generic_direction
-from cgd_jax.stability.stages import differentiating, pack, unpack, zeros_like
-from cgd_jax.stability.traced_update import Point
+from cgd_jax.stability.response import (
+    alternating_response,
+    as_tree,
+    as_vector,
+    differentiating,
+    generic_direction,
+    zeros_like,
+)
 
 TOLERANCE = 0.01  # of the residual, over the ratio. The ratio's own error is about its square, over the gap.
 # The random part of the starting vector. Some stays beside an old mode, so that a new one is found in time.
@@ -66,21 +72,22 @@ def step_hessian(loss: Traced, params: PyTree, *args: Any) -> Operator:
         return hessian_product(traced.bind(closure), params)
 
 
-def read_edge(hessian: Operator, update: Traced, point: Point, calls: Any, last: Edge, max_hvps: int) -> Edge:
-    """The edge ratio at a call of `update` that does the work of `calls` calls (see `gain.as_whole_step`)."""
+def read_edge(hessian: Operator, update: Traced, point: UpdatePoint, calls: Any, last: Edge, max_hvps: int) -> Edge:
+    """The edge ratio at a call of `update` that does the work of `calls` calls (see `as_whole_step`)."""
     params, size = point.params, optax.tree.size(point.params)
-    grad, last = pack(point.grad), last._replace(mode=pack(last.mode))
-    direction, respond = generic_direction(grad), functools.partial(alternating_response, update, point)
-    updates = pack(respond(unpack(direction, params), zeros_like(params)))
+    grad, last = as_vector(point.grad), last._replace(mode=as_vector(last.mode))
+    direction = generic_direction(grad)
+    respond = functools.partial(alternating_response, update, point)
+    updates = as_vector(respond(as_tree(direction, params), zeros_like(params)))
     scales, start = _scales_and_start(updates, direction, grad, last)
 
     def matvec(vector: PyTree) -> PyTree:
-        offset = unpack(_scaled(vector, scales), params)
-        return _unscaled_gain(pack(respond(_product(hessian, offset, calls), offset)), scales)
+        offset = as_tree(_scaled(vector, scales), params)
+        return _unscaled_gain(as_vector(respond(_scaled_product(hessian, offset, calls), offset)), scales)
 
     ritz = rightmost_pair(matvec, start, min(size, max_hvps), 0.0 if size <= max_hvps else TOLERANCE)
     edge = _as_edge(ritz, scales, last.mode)
-    return edge._replace(mode=unpack(edge.mode, params))
+    return edge._replace(mode=as_tree(edge.mode, params))
 
 
 _scaled = jax.jit(optax.tree.mul)
@@ -92,7 +99,7 @@ def _unscaled_gain(updates: PyTree, scales: PyTree) -> PyTree:
 
 
 @jax.jit
-def _product(hessian: Operator, offset: PyTree, calls: Any) -> PyTree:
+def _scaled_product(hessian: Operator, offset: PyTree, calls: Any) -> PyTree:
     return optax.tree.scale(calls, hessian(offset))
 
 
@@ -117,7 +124,7 @@ def _scales_and_start(updates: PyTree, direction: PyTree, grad: PyTree, last: Ed
 
 
 @jax.jit
-def _as_edge(ritz: Ritz, scales: PyTree, last_mode: PyTree) -> Edge:
+def _as_edge(ritz: ArnoldiPair, scales: PyTree, last_mode: PyTree) -> Edge:
     finite = jnp.isfinite(dot(scales, scales) + ritz.value)
     mode = jax.tree.map(lambda leaf: jnp.where(finite, leaf, 0), ritz.vector)
     ratio, residual = (jnp.where(finite, x / 2, jnp.nan) for x in (ritz.value, ritz.residual))

@@ -9,6 +9,7 @@ import optax
 
 from cgd_jax._core.checks import as_count
 from cgd_jax._core.jax_internals import run_if
+from cgd_jax._core.linear_step import UpdatePoint
 from cgd_jax._core.precision import full_precision, widen, working_dtype
 from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import largest
@@ -16,10 +17,10 @@ from cgd_jax._core.updating import call_update
 from cgd_jax.control.step_readings import Trial, extend_path, relative_travel, try_step
 from cgd_jax.curvature.products import trace_loss, working_params
 from cgd_jax.diagnosis.edge import TOLERANCE, Edge, mode_shares, read_edge, step_hessian, unread_edge
+from cgd_jax.diagnosis.step_kind import as_whole_step, classify_step
 from cgd_jax.run import LossFn, PyTree, bind_named, real_params
-from cgd_jax.stability.gain import as_whole_step, classify_step
-from cgd_jax.stability.stages import NoDerivativeError
-from cgd_jax.stability.traced_update import Point, needs, trace_update
+from cgd_jax.stability.response import NoDerivativeError
+from cgd_jax.stability.traced_run import needs, trace_optimizer
 
 _TRIALS = 2  # steps that are tried for a reading: both phases of an oscillation
 _TRIAL_DECAY = 0.8
@@ -35,7 +36,7 @@ class _Counters(NamedTuple):
     next_reading: jax.Array
 
 
-class _Carry(NamedTuple):
+class _EdgeMemory(NamedTuple):
     counters: _Counters
     recent_path: PyTree
     recent_trials: Trial
@@ -64,15 +65,15 @@ class EdgeState(NamedTuple):
     shares: PyTree
     edge_read_at: jax.Array
     inner_state: optax.OptState
-    memory: _Carry
+    memory: _EdgeMemory
 
 
-class _Call(NamedTuple):
+class _WatchedCall(NamedTuple):
     """One call of the optimiser. `value` and `grad` are those of `loss`, or None if they were not given."""
 
     loss: Traced
     update: Traced
-    point: Point
+    point: UpdatePoint
     updates: PyTree
     value: jax.Array | None
     grad: PyTree
@@ -117,12 +118,13 @@ def track_edge(
             )
         grads = updates
         updates, inner_state = call_update(optimizer, grads, state.inner_state, params, **extra)
-        loss, wide = trace_loss(bind_named(loss, extra), real_params(params)), working_params(params)
-        traced, leaves = trace_update(optimizer, state.inner_state, wide, lambda at: extra | at.keywords(loss))
-        point = Point(optax.tree.cast_like(widen(grads), wide), leaves, wide, None, jnp.int32(0))
+        loss = trace_loss(bind_named(loss, extra), real_params(params))
+        wide = working_params(params)
+        traced, leaves = trace_optimizer(optimizer, state.inner_state, wide, lambda at: extra | at.keywords(loss))
+        point = UpdatePoint(optax.tree.cast_like(widen(grads), wide), leaves, wide, None, jnp.int32(0))
         known = (None, None) if loss_fn else (extra.get("value"), extra.get("grad", grads))
-        call = _Call(loss, traced, point, updates, *known)
-        state = _advance(every, max_hvps, call, state._replace(inner_state=()))
+        call = _WatchedCall(loss, traced, point, updates, *known)
+        state = _watch(every, max_hvps, call, state._replace(inner_state=()))
         return updates, state._replace(inner_state=inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -134,13 +136,13 @@ def _unread(params: PyTree) -> EdgeState:
         return [jnp.full((), value, working_dtype(params)) for value in values]
 
     edge, counters = unread_edge(params), _Counters(*map(jnp.int32, (0, 0, 1, 0)))
-    memory = _Carry(counters, optax.tree.zeros_like(params), Trial(*scalars(0, 0)), edge, jnp.array(False))
+    memory = _EdgeMemory(counters, optax.tree.zeros_like(params), Trial(*scalars(0, 0)), edge, jnp.array(False))
     ratio, residual, step_ratio, travel = scalars(*[jnp.nan] * 4)
     return EdgeState(ratio, residual, step_ratio, travel, mode_shares(edge), jnp.int32(-1), (), memory)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _advance(every: int, max_hvps: int, call: _Call, state: EdgeState) -> EdgeState:
+def _watch(every: int, max_hvps: int, call: _WatchedCall, state: EdgeState) -> EdgeState:
     # The readings are no part of the dynamics, so a step that contains them can still be differentiated.
     call, state = jax.lax.stop_gradient((call, state))
     with full_precision():
@@ -151,7 +153,7 @@ def _advance(every: int, max_hvps: int, call: _Call, state: EdgeState) -> EdgeSt
         due = moved & (counters.moves >= counters.next_reading) & (calls == counters.calls_per_move)
         tried = moved & (counters.moves > counters.next_reading - _TRIALS)
         state = _remember(state, recent_path=())
-        state = run_if(tried, functools.partial(_try, call, path, calls, due, max_hvps), state)
+        state = run_if(tried, functools.partial(_try_and_read, call, path, calls, due, max_hvps), state)
         counters = _Counters(
             moves=counters.moves + moved,
             calls_since_move=jnp.where(moved, 0, calls),
@@ -161,7 +163,7 @@ def _advance(every: int, max_hvps: int, call: _Call, state: EdgeState) -> EdgeSt
     return _remember(state, counters=counters, recent_path=path)
 
 
-def _has_moved(call: _Call) -> jax.Array:
+def _has_moved(call: _WatchedCall) -> jax.Array:
     """Is this call a step? At a zero gradient every call is. The smallest leaf nearly always settles it."""
     smallest = min(jax.tree.leaves(call.updates), key=jnp.size)
     return jax.lax.cond(
@@ -173,12 +175,15 @@ def _remember(state: EdgeState, **changes: Any) -> EdgeState:
     return state._replace(memory=state.memory._replace(**changes))
 
 
-def _try(call: _Call, path: PyTree, calls: jax.Array, due: jax.Array, max_hvps: int, state: EdgeState) -> EdgeState:
+def _try_and_read(
+    call: _WatchedCall, path: PyTree, calls: jax.Array, due: jax.Array, max_hvps: int, state: EdgeState
+) -> EdgeState:
     """Add this step to the recent trials, and take a reading if one is due."""
     params, value, grad = call.point.params, call.value, call.grad
     if grad is None:
         value, grad = jax.value_and_grad(call.loss)(params)
-    point = call.point._replace(value=jnp.asarray(call.loss(params) if value is None else value, working_dtype(params)))
+    value = call.loss(params) if value is None else value
+    point = call.point._replace(value=jnp.asarray(value, working_dtype(params)))
     trial = try_step(call.loss, params, point.value, grad, call.updates)
     older = jax.tree.map(lambda x: jnp.nan_to_num(x, posinf=0, neginf=0), state.memory.recent_trials)
     state = _remember(state, recent_trials=optax.tree.add_scale(trial, _TRIAL_DECAY, older))
@@ -197,7 +202,7 @@ def _try(call: _Call, path: PyTree, calls: jax.Array, due: jax.Array, max_hvps: 
     return run_if(due, read, state)
 
 
-def _edge(call: _Call, calls: jax.Array, max_hvps: int, state: EdgeState) -> tuple[Edge, jax.Array]:
+def _edge(call: _WatchedCall, calls: jax.Array, max_hvps: int, state: EdgeState) -> tuple[Edge, jax.Array]:
     """A reading, and whether the first step went uphill, as SAM's does. If so, no single call is a whole step."""
     last, climbed = state.memory.last_edge, state.memory.has_climbed
     point = run_if(calls > 1, lambda point: as_whole_step(call.update, point, calls), call.point)

@@ -55,7 +55,7 @@ _DAMAGED_OR_SLOW = (
 )
 
 
-def judge(
+def judge_run(
     edge_ratio: float, trials: Trials, step: int, minibatches: bool, scaling: Callable[[float], int]
 ) -> Judgement:
     """The verdict at `step`, the number of steps up to the end of the trials. A NaN is a reading that is absent.

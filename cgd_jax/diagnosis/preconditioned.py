@@ -10,15 +10,14 @@ import optax
 
 from cgd_jax._core.checks import warn_inconclusive
 from cgd_jax._core.jax_internals import is_traced
+from cgd_jax._core.linear_step import floats, with_floats
 from cgd_jax._core.precision import full_precision
-from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import total
-from cgd_jax.curvature.products import trace_loss, working_params
 from cgd_jax.curvature.spectrum import sharpness
-from cgd_jax.run import LossFn, PyTree, real_params
-from cgd_jax.stability.gain import StepKind, alternating_response, classify_step, generic_direction
-from cgd_jax.stability.stages import pack, unpack, zeros_like
-from cgd_jax.stability.traced_update import Point, floats, next_update, trace_update, value_and_grad, with_floats
+from cgd_jax.diagnosis.step_kind import StepKind, classify_step
+from cgd_jax.run import LossFn, PyTree, Run
+from cgd_jax.stability.response import alternating_response, as_tree, as_vector, generic_direction, zeros_like
+from cgd_jax.stability.traced_run import TracedRun, next_update
 
 
 def preconditioned_sharpness(
@@ -61,9 +60,7 @@ def preconditioned_sharpness(
             "Call preconditioned_sharpness(loss_fn, params, optimizer, opt_state, threshold=stability_threshold(...)). "
             "It reads b2 and eps from the optimiser, since a state cannot tell Adam from Adamax or LAMB."
         )
-    loss, wide = trace_loss(loss_fn, real_params(params)), working_params(params)
-    update, state = trace_update(optimizer, opt_state, wide, lambda at: at.keywords(loss))
-    diagonal, unit = _critical_curvatures(loss, update, wide, state)
+    diagonal, unit = _critical_curvatures(TracedRun.of(Run(loss_fn, params, optimizer, opt_state=opt_state)))
     if not is_traced(unit) and np.isnan(unit):
         warn_inconclusive("The preconditioned sharpness is NaN: this step is no fixed diagonal times a momentum.")
         return unit
@@ -71,26 +68,20 @@ def preconditioned_sharpness(
 
 
 @full_precision()
-def _critical_curvatures(
-    loss: Traced, update: Traced, params: PyTree, state: list[jax.Array]
-) -> tuple[PyTree, jax.Array]:
+def _critical_curvatures(run: TracedRun) -> tuple[PyTree, jax.Array]:
     """The curvature at which each entry would overshoot, and a factor that is 1, or NaN if there is none."""
-    loss, update, params, state = jax.lax.stop_gradient((loss, update, params, state))
-    value, grad = value_and_grad(loss, params)
-    point = Point(grad, state, params, value, np.int32(0))
+    _, update, point = jax.lax.stop_gradient(run).evaluated()
+    params, state = point.params, point.state
     ahead, behind, rest = (next_update(update, point, factor)[1] for factor in (1.0, -1.0, 0.0))
     # One call of a cycle is no whole step, so the next call is classified too.
     kinds = classify_step(update, point), classify_step(update, point._replace(state=ahead))
-    zeros, direction = zeros_like(params), unpack(generic_direction(pack(params)), params)
-    held = point._replace(
-        grad=zeros, state=with_floats(state, _even_change(*map(floats, (state, ahead, behind, rest))))
-    )
+    zeros, moments = zeros_like(params), _even_change(*map(floats, (state, ahead, behind, rest)))
+    held = point._replace(grad=zeros, state=with_floats(state, moments))
     respond = functools.partial(alternating_response, update, held)
-    gains, decays = respond(direction, zeros), respond(zeros, direction)
-    other = unpack(generic_direction(pack(params), 1), params)
-    both = respond(other, other)
-    diagonal, unit = _diagonal(kinds, *map(pack, (direction, gains, decays, other, both)))
-    return unpack(diagonal, params), unit
+    direction, other = (as_tree(generic_direction(as_vector(params), seed), params) for seed in (0, 1))
+    gains, decays, both = respond(direction, zeros), respond(zeros, direction), respond(other, other)
+    diagonal, unit = _diagonal(kinds, *map(as_vector, (direction, gains, decays, other, both)))
+    return as_tree(diagonal, params), unit
 
 
 @jax.jit

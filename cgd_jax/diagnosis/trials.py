@@ -1,59 +1,21 @@
 """Trial steps on a copy of a run, and what they show."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax._core.precision import widen
+from cgd_jax._core.linear_step import UpdatePoint
 from cgd_jax._core.tracing import Traced, trace
 from cgd_jax._core.trees import dot
 from cgd_jax.control.step_readings import Trial, extend_path, relative_travel, try_step
-from cgd_jax.curvature.products import trace_loss
-from cgd_jax.run import PyTree, Run
-from cgd_jax.stability.stages import zeros_like
-from cgd_jax.stability.traced_update import Point, next_update, trace_update, value_and_grad
+from cgd_jax.run import PyTree
+from cgd_jax.stability.response import zeros_like
+from cgd_jax.stability.traced_run import TracedRun, add_scaled
 
 LEAST_STEPS = 4
-
-
-class RunCopy(NamedTuple):
-    """A run in float32 at least, and without its monitors. The loss takes the parameters and the step's number."""
-
-    loss: Traced
-    update: Traced
-    point: Point
-
-    @classmethod
-    def of(cls, run: Run) -> "RunCopy":
-        step, params = np.int32(run.step), widen(run.params)
-        loss = trace_loss(lambda x, step: run.replace(step=step).value_fn()(x), run.params, step)
-        update, state = trace_update(
-            run.optimizer, run.opt_state, params, lambda at: at.keywords(lambda x: loss(x, at.step))
-        )
-        loss, update = jax.device_put((loss, update))  # or NumPy data would be copied at every call
-        return cls(loss, update, Point(None, state, params, None, step)).evaluated()
-
-    def evaluated(self, **changes: Any) -> "RunCopy":
-        """The copy with these changes to its point, and with the loss and the gradient there."""
-        point = self.point._replace(**changes)
-        value, grad = value_and_grad(self.loss, point.params, point.step)
-        return self._replace(point=point._replace(value=value, grad=grad))
-
-    def called(self, calls: int = 1) -> "RunCopy":
-        """The copy after this many calls of the optimiser."""
-        copy = self
-        for _ in range(calls):
-            updates, state = next_update(copy.update, copy.point, 1.0)
-            params = _add_scaled(copy.point.params, 1.0, updates)
-            copy = copy.evaluated(params=params, state=state, step=copy.point.step + np.int32(1))
-        return copy
-
-    def step_shares(self, after: "RunCopy") -> PyTree:
-        """Each leaf's share of the curvature along the way to `after`. It needs no second derivative."""
-        return _curvature_shares(self.point, self.evaluated(params=after.point.params).point)
 
 
 class Trials(NamedTuple):
@@ -93,31 +55,40 @@ class Trials(NamedTuple):
         return float(np.maximum(self.covariance.mean(dtype=float) / 2, 0))
 
 
-class _Sums(NamedTuple):
+class _Running(NamedTuple):
     path: PyTree
     mean_grad: PyTree
     mean_params: PyTree
 
 
-def try_steps(copy: RunCopy, steps: int, calls: int) -> tuple[Trials, RunCopy]:
+def try_steps(copy: TracedRun, steps: int, calls: int) -> tuple[Trials, TracedRun]:
     """Take `steps` steps of `calls` calls each. Each is tried on the batch of its last call."""
-    sums, rows = _Sums(*(zeros_like(copy.point.params) for _ in _Sums._fields)), []
+    sums, rows = _Running(*(zeros_like(copy.point.params) for _ in _Running._fields)), []
     for taken in range(steps):
-        start, last = copy, copy.called(calls - 1)
-        start, copy = start if calls == 1 else start.evaluated(step=last.point.step), last.called()
+        last = copy.called(calls - 1)
+        start = copy if calls == 1 else copy.evaluated(step=last.point.step)
+        copy = last.called()
         value = _value(copy.loss, copy.point.params, start.point.step)
-        sums, readings, no_gradient = _read(start.point._replace(state=[]), copy.point.params, value, sums, taken + 1)
+        sums, readings, no_gradient = _read_trial(
+            start.point._replace(state=[]), copy.point.params, value, sums, taken + 1
+        )
         # This waits, so that few copies of the parameters exist at once.
         rows.append((start.point.step, *np.asarray(readings), np.asarray(no_gradient)))
     return Trials(*map(np.array, zip(*rows, strict=True))), copy
 
 
-def loss_of_scaling(copy: RunCopy, trials: Trials, factor: float) -> int:
+def step_shares(copy: TracedRun, calls: int) -> PyTree:
+    """Each leaf's share of the curvature along the next step, on its batch. It needs no second derivative."""
+    end = copy.evaluated(params=copy.called(calls).point.params)
+    return _curvature_shares(copy.point, end.point)
+
+
+def loss_of_scaling(copy: TracedRun, trials: Trials, factor: float) -> int:
     """With every weight times `factor`, is the loss on the trial batches clearly higher (1), lower (−1), or neither?
 
     Clearly means by two standard errors of the mean loss. A few batches are enough to show a rise, as is usual.
     """
-    scaled, rises = _add_scaled(copy.point.params, factor - 1, copy.point.params), []
+    scaled, rises = add_scaled(copy.point.params, factor - 1, copy.point.params), []
 
     def margin() -> float:
         return 2 * trials.loss.std(dtype=float) / len(rises) ** 0.5 + trials.rounding
@@ -129,14 +100,15 @@ def loss_of_scaling(copy: RunCopy, trials: Trials, factor: float) -> int:
     return -int(np.mean(rises) < -margin())
 
 
-def is_collapsed(copy: RunCopy, trials: Trials) -> bool:
+def is_collapsed(copy: TracedRun, trials: Trials) -> bool:
     """Do dead leaves hold most of the parameters that the loss could train?
 
     A dead leaf has no gradient on most of the later trial batches, and the loss is no higher with zeros in its place.
     That tells it from one at its minimum, or one that serves only some batches.
     """
     later = slice(len(trials.step) // 2, None)
-    (leaves, structure), idle = jax.tree.flatten(copy.point.params), trials.no_gradient[later].mean(axis=0) > 0.5
+    leaves, structure = jax.tree.flatten(copy.point.params)
+    idle = trials.no_gradient[later].mean(axis=0) > 0.5
     if not idle.any():
         return False
     # A leaf that is unused, or behind stop_gradient, has a gradient that depends on nothing.
@@ -151,25 +123,27 @@ def is_collapsed(copy: RunCopy, trials: Trials) -> bool:
     return bool(np.median(np.diff(losses)) <= trials.rounding)
 
 
-_add_scaled = jax.jit(optax.tree.add_scale)
 _value = jax.jit(Traced.__call__)
 
 
 @jax.jit(donate_argnames="sums")
-def _read(start: Point, end: PyTree, value: jax.Array, sums: _Sums, count: int) -> tuple[_Sums, jax.Array, jax.Array]:
+def _read_trial(
+    start: UpdatePoint, end: PyTree, value: jax.Array, sums: _Running, count: int
+) -> tuple[_Running, jax.Array, jax.Array]:
     step = optax.tree.sub(end, start.params)
     trial = try_step(lambda _: value, start.params, start.value, start.grad, step)
     # Welford's recurrence, which keeps the digits of a small spread.
     grad, params = optax.tree.sub((start.grad, start.params), (sums.mean_grad, sums.mean_params))
     means = optax.tree.add_scale((sums.mean_grad, sums.mean_params), 1 / count, (grad, params))
-    sums = _Sums(extend_path(sums.path, step), *means)
-    travel, covariance = relative_travel(start.grad, sums.path, start.params), (1 - 1 / count) * dot(grad, params)
+    sums = _Running(extend_path(sums.path, step), *means)
+    travel = relative_travel(start.grad, sums.path, start.params)
+    covariance = (1 - 1 / count) * dot(grad, params)
     no_gradient = jnp.stack([~leaf.any() for leaf in jax.tree.leaves(start.grad)])
     return sums, jnp.stack([start.value, *trial, travel, covariance]), no_gradient
 
 
 @jax.jit
-def _curvature_shares(start: Point, end: Point) -> PyTree:
+def _curvature_shares(start: UpdatePoint, end: UpdatePoint) -> PyTree:
     step, change = optax.tree.sub((end.params, end.grad), (start.params, start.grad))
     parts = jax.tree.map(lambda p, y: jnp.abs(dot(p, y)), step, change)
     return optax.tree.scale(1 / optax.tree.sum(parts), parts)

@@ -13,9 +13,9 @@ from cgd_jax._core.memory import memory_limit
 from cgd_jax._core.precision import widen, working_dtype
 from cgd_jax._core.tracing import Traced, trace
 from cgd_jax.curvature.products import trace_loss
-from cgd_jax.flows.central_loop import MOST_CORRECTED, Problem, advance, start_flow
+from cgd_jax.flows.central_loop import MOST_CORRECTED, FlowSetting, advance_flow, start_flow
 from cgd_jax.run import LossFn, PyTree, Run, real_params
-from cgd_jax.stability.linearization import as_learning_rate
+from cgd_jax.stability.fields import as_learning_rate
 from cgd_jax.sweeps.engine.job import progress_bar
 from cgd_jax.sweeps.engine.layout import check_fits, tree_bytes
 from cgd_jax.sweeps.observers import Final, Reading, one_array, own_dims, read_observers
@@ -82,11 +82,13 @@ def central_flow(
     dtype, like, own_loss = working_dtype(params), widen(params), trace_loss(loss_fn, params)
     params = optax.tree.cast(params, dtype)  # the solvers need one dtype
     loss = trace_loss(lambda x: own_loss(optax.tree.cast_like(x, like)), params)
-    problem = Problem(loss, jnp.asarray(rate, dtype), _trace_readings(loss_fn, params, rate, observe), np.int32(steps))
-    check_fits(steps + 1, tree_bytes(problem.read.out_shapes) + 8 * len(_OUTPUTS))
+    setting = FlowSetting(
+        loss, jnp.asarray(rate, dtype), _trace_readings(loss_fn, params, rate, observe), np.int32(steps)
+    )
+    check_fits(steps + 1, tree_bytes(setting.read.out_shapes) + 8 * len(_OUTPUTS))
     if objection := _why_not_followed(_FIRST_ROWS, params):
         raise ValueError(objection)
-    records, params, stop = _integrate(problem._replace(loss=jax.device_put(loss)), params, progress)
+    records, params, stop = _integrate(setting._replace(loss=jax.device_put(loss)), params, progress)
     history, reasons = _history(records, rate)
     if reason := " ".join([*reasons, stop]).strip():
         warn_inconclusive(reason)
@@ -106,13 +108,15 @@ def _trace_readings(loss_fn: LossFn, params: PyTree, rate: float, observe: Mappi
     return traced.bind(closure)
 
 
-def _integrate(problem: Problem, params: PyTree, progress: bool | None) -> tuple[dict[str, np.ndarray], PyTree, str]:
+def _integrate(
+    setting: FlowSetting, params: PyTree, progress: bool | None
+) -> tuple[dict[str, np.ndarray], PyTree, str]:
     """The records, the last parameters, and why the flow stopped early, if it did."""
     size = optax.tree.size(params)
     flow, parts, first, stop = start_flow(params, min(_FIRST_ROWS, size)), [], 0, ""
-    with progress_bar(problem.steps + 1, "steps", progress) as bar:
-        while first <= problem.steps and not stop:
-            flow, taken, is_full, records = advance(problem, flow, np.int32(first))
+    with progress_bar(setting.steps + 1, "steps", progress) as bar:
+        while first <= setting.steps and not stop:
+            flow, taken, is_full, records = advance_flow(setting, flow, np.int32(first))
             parts.append({name: np.asarray(array)[: int(taken)] for name, array in records.items()})
             first += int(taken)
             bar.update(int(taken))

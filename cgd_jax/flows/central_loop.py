@@ -14,8 +14,8 @@ from cgd_jax._core.trees import dot
 from cgd_jax.curvature import stacks
 from cgd_jax.curvature.products import hessian_product
 from cgd_jax.flows import central_model
-from cgd_jax.flows.central_model import LONGEST_STRIDE, NEAR_EDGE, Model, Spectrum
-from cgd_jax.flows.complementarity import Complementarity, pack, unpack
+from cgd_jax.flows.central_model import LONGEST_STRIDE, NEAR_EDGE, Model, TopSpectrum
+from cgd_jax.flows.complementarity import Complementarity, from_triangle, to_triangle
 from cgd_jax.run import PyTree
 
 MOST_CORRECTED = 0.1  # how far an eigenvalue above the edge is brought back in one step, in units of 2/η
@@ -25,7 +25,7 @@ _CALL_STEPS = 64  # between chances to interrupt
 _Move = Callable[[PyTree, jax.Array], tuple[PyTree, jax.Array]]
 
 
-class Problem(NamedTuple):
+class FlowSetting(NamedTuple):
     """What stays the same along the flow."""
 
     loss: Traced
@@ -45,12 +45,12 @@ class Flow(NamedTuple):
     """What the next step needs."""
 
     params: PyTree
-    spectrum: Spectrum
+    spectrum: TopSpectrum
     covariance: jax.Array  # of the last step's oscillation along the spectrum's vectors, packed
     onset: _Onset
 
 
-class _Call(NamedTuple):
+class _Progress(NamedTuple):
     flow: Flow
     taken: jax.Array
     is_full: jax.Array  # every eigenpair that is followed is near the edge, so there may be more
@@ -67,22 +67,22 @@ def start_flow(params: PyTree, rows: int, earlier: Flow | None = None) -> Flow:
 
 
 @jax.jit
-def advance(problem: Problem, flow: Flow, first: jax.Array) -> _Call:
+def advance_flow(setting: FlowSetting, flow: Flow, first: jax.Array) -> _Progress:
     """Take and record some steps from `first`."""
 
-    def goes_on(call: _Call) -> jax.Array:
-        return ~call.is_full & (call.taken < _CALL_STEPS) & (first + call.taken <= problem.steps)
+    def goes_on(call: _Progress) -> jax.Array:
+        return ~call.is_full & (call.taken < _CALL_STEPS) & (first + call.taken <= setting.steps)
 
     with full_precision():
-        shapes = jax.eval_shape(_row, problem, flow, flow.spectrum.values[0], first)
+        shapes = jax.eval_shape(_row, setting, flow, flow.spectrum.values[0], first)
         records = jax.tree.map(lambda cell: jnp.zeros((_CALL_STEPS + LONGEST_STRIDE, *cell.shape), cell.dtype), shapes)
-        start = _Call(flow, jnp.int32(0), jnp.array(False), records)
-        return jax.lax.while_loop(goes_on, lambda call: _stride(problem, call, first + call.taken), start)
+        start = _Progress(flow, jnp.int32(0), jnp.array(False), records)
+        return jax.lax.while_loop(goes_on, lambda call: _stride(setting, call, first + call.taken), start)
 
 
-def _stride(problem: Problem, call: _Call, first: jax.Array) -> _Call:
+def _stride(setting: FlowSetting, call: _Progress, first: jax.Array) -> _Progress:
     """The steps that one model of the Hessian serves."""
-    (params, last, covariance, onset), loss, rate = call.flow, problem.loss, problem.rate
+    (params, last, covariance, onset), loss, rate = call.flow, setting.loss, setting.rate
     now = central_model.next_spectrum(loss, rate, params, last, first)
     model = central_model.linear_model(loss, rate, params, now, last)
     balance = Complementarity.of(model.mixing @ _inner_products(model.slopes, model.slopes) @ model.mixing.T)
@@ -90,36 +90,36 @@ def _stride(problem: Problem, call: _Call, first: jax.Array) -> _Call:
     def step(number: jax.Array, carry: tuple) -> tuple:
         params, guess, onset, records = carry
         share = (number + 1).astype(rate.dtype) / now.stride
-        move, covariance = _move(problem, model, balance, params, guess, share)
+        move, covariance = _move(setting, model, balance, params, guess, share)
         # At the first step, the move along the top eigenvectors shows how far off the flow gradient descent starts.
         offset = jnp.linalg.norm(model.included * stacks.dots(now.vectors, move))
         onset = onset._replace(amplitude=jnp.where(first + number == 0, offset, onset.amplitude))
-        onset = _grown(problem, model, onset, params, covariance)
-        row = _row(problem, Flow(params, now, covariance, onset), model.values_at(params)[0], first + number)
+        onset = _grown(setting, model, onset, params, covariance)
+        row = _row(setting, Flow(params, now, covariance, onset), model.values_at(params)[0], first + number)
         records = jax.tree.map(lambda column, cell: column.at[call.taken + number].set(cell), records, row)
         # The last row needs a step's covariance, but not the step.
-        params = optax.tree.where(first + number == problem.steps, params, optax.tree.add(params, move))
+        params = optax.tree.where(first + number == setting.steps, params, optax.tree.add(params, move))
         return params, covariance, onset, records
 
     is_full = (now.values[-1] > NEAR_EDGE) & (len(now.values) < optax.tree.size(params))
-    count = jnp.where(is_full, 0, jnp.minimum(now.stride, problem.steps + 1 - first))
+    count = jnp.where(is_full, 0, jnp.minimum(now.stride, setting.steps + 1 - first))
     rotation = _inner_products(now.vectors, last.vectors) * model.included[:, None]
-    start = params, pack(rotation @ unpack(covariance) @ rotation.T), onset, call.records
+    start = params, to_triangle(rotation @ from_triangle(covariance) @ rotation.T), onset, call.records
     params, covariance, onset, records = jax.lax.fori_loop(jnp.int32(0), count, step, start)
     flow = Flow(params, now._replace(forecast=model.values_at(params)), covariance, onset)
-    return _Call(flow, call.taken + count, is_full, records)
+    return _Progress(flow, call.taken + count, is_full, records)
 
 
 def _move(
-    problem: Problem, model: Model, balance: Complementarity, params: PyTree, guess: jax.Array, share: jax.Array
+    setting: FlowSetting, model: Model, balance: Complementarity, params: PyTree, guess: jax.Array, share: jax.Array
 ) -> tuple[PyTree, jax.Array]:
     """The step that completes this `share` of the stride, and its packed covariance."""
     # The last model's error is made up for evenly, or it would all fall on one step's covariance.
     room = jnp.maximum(1 - model.values + (1 - share) * model.last_error, -MOST_CORRECTED)
-    room = pack(jnp.diag(jnp.where(model.included, room, 1)))
+    room = to_triangle(jnp.diag(jnp.where(model.included, room, 1)))
 
     def move_at(point: PyTree, guess: jax.Array) -> tuple[PyTree, jax.Array]:
-        free = optax.tree.scale(-problem.rate, jax.grad(problem.loss)(point))
+        free = optax.tree.scale(-setting.rate, jax.grad(setting.loss)(point))
         slack = room - model.change(optax.tree.add(optax.tree.sub(params, model.origin), free))
         packed = jax.lax.cond(model.is_near_edge, balance.solve, lambda *_: 0 * guess, slack, guess)
         return optax.tree.sub(free, stacks.combine(packed @ model.mixing, model.slopes)), packed
@@ -145,28 +145,28 @@ def _damped_move(move_at: _Move, params: PyTree, guess: jax.Array, top: jax.Arra
     return jax.lax.fori_loop(0, stages, stage, (zeros, zeros, guess))[1:]
 
 
-def _grown(problem: Problem, model: Model, onset: _Onset, params: PyTree, covariance: jax.Array) -> _Onset:
+def _grown(setting: FlowSetting, model: Model, onset: _Onset, params: PyTree, covariance: jax.Array) -> _Onset:
     """The flow's oscillation starts at once. A real one is multiplied by |1 − ηλ| at each step until it is as large."""
 
     def lead_on(lead: PyTree) -> PyTree:
-        lead = optax.tree.add_scale(lead, -problem.rate, hessian_product(problem.loss, params)(lead))
+        lead = optax.tree.add_scale(lead, -setting.rate, hessian_product(setting.loss, params)(lead))
         return optax.tree.add(lead, stacks.combine(covariance @ model.mixing, model.slopes))
 
-    full = jnp.sqrt(jnp.trace(unpack(covariance)))
+    full = jnp.sqrt(jnp.trace(from_triangle(covariance)))
     lead = run_if(onset.amplitude < full, lead_on, optax.tree.scale(full > 0, onset.lead))
     grown = onset.amplitude * jnp.abs(1 - 2 * model.values_at(optax.tree.add(params, lead))[0])
     rounding = jnp.finfo(full.dtype).eps * (dot(params, params) / optax.tree.size(params)) ** 0.5
     return _Onset(jnp.clip(grown, rounding, jnp.where(full > 0, full, jnp.inf)), lead)
 
 
-def _row(problem: Problem, flow: Flow, top: jax.Array, step: jax.Array) -> dict[str, Any]:
-    loss, variances = problem.loss(flow.params), jnp.linalg.eigvalsh(unpack(flow.covariance))
-    variance = jnp.minimum(jnp.trace(unpack(flow.covariance)), flow.onset.amplitude**2)
-    return problem.read(flow.params, step) | {
+def _row(setting: FlowSetting, flow: Flow, top: jax.Array, step: jax.Array) -> dict[str, Any]:
+    loss, variances = setting.loss(flow.params), jnp.linalg.eigvalsh(from_triangle(flow.covariance))
+    variance = jnp.minimum(jnp.trace(from_triangle(flow.covariance)), flow.onset.amplitude**2)
+    return setting.read(flow.params, step) | {
         "loss": loss,
-        "mean_loss": loss + variance / problem.rate,
+        "mean_loss": loss + variance / setting.rate,
         "amplitude": jnp.sqrt(variance),
-        "sharpness": 2 / problem.rate * top,
+        "sharpness": 2 / setting.rate * top,
         "at_edge": jnp.sum(variances > 1e-3 * variances.sum()),
     }
 

@@ -17,7 +17,7 @@ from cgd_jax._core.tracing import Traced
 from cgd_jax.curvature import stacks
 from cgd_jax.curvature.certificate import top_pairs
 from cgd_jax.curvature.products import hessian_product, product_rounding
-from cgd_jax.flows.complementarity import pairs, unpack
+from cgd_jax.flows.complementarity import from_triangle, triangle_indices
 from cgd_jax.run import PyTree
 
 NEAR_EDGE = 0.97  # an eigenvalue is constrained if it is above this, or will be within two strides
@@ -28,7 +28,7 @@ _CHECK_EVERY = 16  # steps between searches for a missed eigenvalue
 _MOST_PRODUCTS = 2000
 
 
-class Spectrum(NamedTuple):
+class TopSpectrum(NamedTuple):
     """The top eigenpairs at some step, and what their model expects of the values `stride` steps later."""
 
     values: jax.Array
@@ -54,7 +54,7 @@ class Model(NamedTuple):
 
     def values_at(self, params: PyTree) -> jax.Array:
         """The eigenvalues that it expects, from the largest down."""
-        change = unpack(self.change(optax.tree.sub(params, self.origin)))
+        change = from_triangle(self.change(optax.tree.sub(params, self.origin)))
         lowest = jnp.min(self.values) - jnp.abs(change).sum()
         values = jnp.linalg.eigvalsh(jnp.diag(jnp.where(self.included, self.values, lowest)) + change)[::-1]
         return jnp.where(self.included, values, jnp.nan)
@@ -72,14 +72,14 @@ class _Accuracy(NamedTuple):
         return jnp.maximum(max(self.tol, self.rounding) * radius, (self.level - values) / 4)
 
 
-def unknown_spectrum(params: PyTree, rows: int, earlier: Spectrum | None = None) -> Spectrum:
+def unknown_spectrum(params: PyTree, rows: int, earlier: TopSpectrum | None = None) -> TopSpectrum:
     """Room for `rows` eigenpairs. Those that `earlier` lacks start at random."""
     vectors, unknown = stacks.zeros(params, rows), jnp.full(rows, jnp.nan, working_dtype(params))
     vectors = vectors if earlier is None else stacks.put(vectors, 0, earlier.vectors)
-    return Spectrum(unknown, vectors, jnp.int32(1), unknown)
+    return TopSpectrum(unknown, vectors, jnp.int32(1), unknown)
 
 
-def next_spectrum(loss: Traced, rate: jax.Array, params: PyTree, last: Spectrum, step: jax.Array) -> Spectrum:
+def next_spectrum(loss: Traced, rate: jax.Array, params: PyTree, last: TopSpectrum, step: jax.Array) -> TopSpectrum:
     """The top eigenpairs, refined from the `last`, and NaN if they did not converge. It has no forecast yet."""
     product, rows, is_cold = hessian_product(loss, params), len(last.values), jnp.isnan(last.values[0])
     level = jnp.where(is_cold, -jnp.inf, jnp.minimum(last.values[0], NEAR_EDGE))
@@ -92,10 +92,10 @@ def next_spectrum(loss: Traced, rate: jax.Array, params: PyTree, last: Spectrum,
     stride = last.stride * jnp.sqrt(_MODEL_ERROR / jnp.nanmax(jnp.abs(values - last.forecast)))
     is_calm = (stride >= 1) & (values[0] < 1 + 4 * _MODEL_ERROR)
     stride = jnp.where(is_calm, jnp.minimum(stride, jnp.minimum(2 * last.stride, LONGEST_STRIDE)), 1)
-    return Spectrum(values, ritz.vectors, stride.astype(jnp.int32), last.forecast)
+    return TopSpectrum(values, ritz.vectors, stride.astype(jnp.int32), last.forecast)
 
 
-def linear_model(loss: Traced, rate: jax.Array, params: PyTree, now: Spectrum, last: Spectrum) -> Model:
+def linear_model(loss: Traced, rate: jax.Array, params: PyTree, now: TopSpectrum, last: TopSpectrum) -> Model:
     """The model of the top eigenvalue, and of all that may reach the edge within the stride."""
     rise = jnp.where(now.values > last.values, now.values - last.values, 0) * now.stride / last.stride
     places = jnp.arange(len(rise), dtype=jnp.int32)
@@ -110,7 +110,7 @@ def _curvature_slopes(loss: Traced, params: PyTree, vectors: PyTree, count: jax.
 
     One direction taken twice is cheaper to differentiate along than two.
     """
-    i, j = pairs(stacks.count(vectors))
+    i, j = triangle_indices(stacks.count(vectors))
     units = jnp.eye(stacks.count(vectors), dtype=working_dtype(params))
 
     def add(row: jax.Array, slopes: PyTree) -> PyTree:

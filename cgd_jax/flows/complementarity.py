@@ -17,19 +17,19 @@ _MOST_ITERATIONS = 300
 _RELAXATION = 1.6
 
 
-def pairs(size: int) -> tuple[np.ndarray, np.ndarray]:
+def triangle_indices(size: int) -> tuple[np.ndarray, np.ndarray]:
     """The two indices of each packed entry, the larger first."""
     return np.tril_indices(size)
 
 
-def pack(matrix: jax.Array) -> jax.Array:
+def to_triangle(matrix: jax.Array) -> jax.Array:
     """A symmetric matrix as a vector."""
-    i, j = pairs(len(matrix))
+    i, j = triangle_indices(len(matrix))
     return matrix[i, j] * np.where(i == j, 1, 2**0.5).astype(matrix.dtype)
 
 
-def unpack(packed: jax.Array) -> jax.Array:
-    """The inverse of `pack`."""
+def from_triangle(packed: jax.Array) -> jax.Array:
+    """The inverse of `to_triangle`."""
     i, j = np.indices((math.isqrt(2 * len(packed)),) * 2)
     high, low = np.maximum(i, j), np.minimum(i, j)
     return packed[high * (high + 1) // 2 + low] * np.where(i == j, 1, 0.5**0.5).astype(packed.dtype)
@@ -49,7 +49,7 @@ class Complementarity(NamedTuple):
 
     @classmethod
     def of(cls, gram: jax.Array) -> "Complementarity":
-        i, j = pairs(math.isqrt(2 * len(gram)))
+        i, j = triangle_indices(math.isqrt(2 * len(gram)))
         own = jnp.diag(gram)[i == j]
         factors = jnp.where(own > 0, own, 1) ** -0.25
         scale = factors[i] * factors[j]
@@ -79,9 +79,9 @@ class Complementarity(NamedTuple):
 
 
 def _violation(slack: jax.Array) -> jax.Array:
-    return jnp.maximum(-jnp.linalg.eigvalsh(unpack(slack))[0], 0)
+    return jnp.maximum(-jnp.linalg.eigvalsh(from_triangle(slack))[0], 0)
 
 
 def _nearest_semidefinite(packed: jax.Array) -> jax.Array:
-    values, vectors = jnp.linalg.eigh(unpack(packed))
-    return pack((vectors * jnp.maximum(values, 0)) @ vectors.T)
+    values, vectors = jnp.linalg.eigh(from_triangle(packed))
+    return to_triangle((vectors * jnp.maximum(values, 0)) @ vectors.T)

@@ -9,11 +9,12 @@ from cgd_jax._core.checks import warn_inconclusive
 from cgd_jax._core.trees import flatten_on_host
 from cgd_jax.control.gains import Gain
 from cgd_jax.curvature.products import working_params
-from cgd_jax.flows.systems import System, linearized_field, make_system
+from cgd_jax.flows.odes import System, linearized_field, make_system
 from cgd_jax.run import LossFn, PyTree
+from cgd_jax.stability.fields import Precision, VectorField, check_dense_size, offset_to_root
 from cgd_jax.stability.landscape import Landscape
-from cgd_jax.stability.linearization import Field, Precision, assess, check_dense_size, offset_to_root
-from cgd_jax.stability.verdicts import LinearVerdict, Stability, Verdict
+from cgd_jax.stability.modes import LinearVerdict
+from cgd_jax.stability.verdicts import Stability, Verdict, verdicts_on
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -77,7 +78,7 @@ def flow_stability(
     check_dense_size(order * n)
     field = _field(system, precision, order)
     if order == 1:
-        return assess(field, objection=field.why_not_smooth(n))
+        return verdicts_on(field, objection=field.why_not_smooth(n))
 
     stiffness, damping = np.hsplit(-field.matrix()[n:], 2)
     # Measure velocity on the system's own time scale, so that the verdict holds at any scale of the loss.
@@ -85,7 +86,7 @@ def flow_stability(
     field = dataclasses.replace(field, units=np.repeat([1.0, speed if 0 < speed < np.inf else 1.0], n))
     objection = field.why_not_smooth(2 * n)
     # Only K₁e keeps a state at rest from being an equilibrium, however weak K₁ is beside the damping.
-    result = assess(field, functools.partial(_offset_to_setpoint, n), objection)
+    result = verdicts_on(field, functools.partial(_offset_to_setpoint, n), objection)
     definition4 = _is_definite(stiffness, precision, symmetric=True) and _is_definite(damping, precision)
     result = FlowStability(**vars(result), damping=damping, stiffness=stiffness, meets_definition4=definition4)
     return _explain(result) if objection is None else result
@@ -113,7 +114,7 @@ def remark2_gains(loss_fn: LossFn, params: PyTree, *, mu: float = 1.0, margin: f
     return float(mu), margin + max(0.0, error - lowest)
 
 
-def _field(system: System, precision: Precision, order: int) -> Field:
+def _field(system: System, precision: Precision, order: int) -> VectorField:
     position = flatten_on_host(system.params)
     state = np.pad(position, (0, (order - 1) * len(position)))
 
@@ -121,7 +122,7 @@ def _field(system: System, precision: Precision, order: int) -> Field:
         value, slope = linearized_field(system, (state + offset).astype(state.dtype), tangent.astype(state.dtype))
         return np.asarray(value, float), np.asarray(slope, float)
 
-    return Field(evaluate, np.ones(len(state)), precision, discrete=False)
+    return VectorField(evaluate, np.ones(len(state)), precision, discrete=False)
 
 
 def _offset_to_setpoint(n: int, matrix: np.ndarray, value: np.ndarray, precision: Precision) -> np.ndarray | None:

@@ -12,10 +12,10 @@ from cgd_jax._core.checks import warn_inconclusive
 from cgd_jax.curvature.products import working_params
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability import spectra
+from cgd_jax.stability.fields import Precision, generic_vector
 from cgd_jax.stability.landscape import NO_HESSIAN, Landscape
-from cgd_jax.stability.linearization import Precision, generic_vector
 from cgd_jax.stability.modes import growth
-from cgd_jax.stability.spectra import MakeOptimizer, Spectrum
+from cgd_jax.stability.spectra import MakeOptimizer, StepSpectrum
 from cgd_jax.stability.step_map import StepMap
 
 # The search needs the eigenvalues at a dozen rates, so it gives up dense matrices well before `step_stability`.
@@ -116,7 +116,7 @@ def noiseless_rate(make_optimizer: MakeOptimizer, landscape: Landscape) -> Criti
     if not landscape.has_hessian:
         limit = f"Small errors grow above a rate of {rate:.6g}." if rate else "No rate is stable."
         return CriticalRate(rate, f"{limit} {NO_HESSIAN} So its own eigenvalues decide, and not a sharpness.")
-    return CriticalRate(rate, _reason(rate, landscape, adaptive))
+    return CriticalRate(rate, _rate_in_words(rate, landscape, adaptive))
 
 
 def is_adaptive(quadratic: StepMap, rate: float, curvature: float) -> bool:
@@ -171,7 +171,7 @@ def _lowest_that_counts(landscape: Landscape, quadratic: StepMap, rate: float) -
 
 def _general_spectrum(
     make_optimizer: MakeOptimizer, landscape: Landscape, quadratic: StepMap, rate: float, curvature: float
-) -> Spectrum:
+) -> StepSpectrum:
     may_drift = landscape.saddle_curvature < 0 or any(
         _pushes_outward(quadratic, rate, value) for value in (0.0, curvature)
     )
@@ -186,7 +186,7 @@ def _general_spectrum(
 
 def _unsymmetric_spectrum(
     make_optimizer: MakeOptimizer, landscape: Landscape, quadratic: StepMap, rate: float
-) -> Spectrum:
+) -> StepSpectrum:
     _check_dense(quadratic, NO_HESSIAN)
     may_drift = landscape.is_stationary_for(landscape.typical) or _pushes_outward(quadratic, rate, 0.0)
     return spectra.dense_spectrum(spectra.tilted_step(make_optimizer, landscape, rate), may_drift)
@@ -199,7 +199,7 @@ def _check_dense(quadratic: StepMap, cause: str) -> None:
         )
 
 
-def _first_unstable_rate(spectrum: Spectrum, first: float, precision: Precision) -> float:
+def _first_unstable_rate(spectrum: StepSpectrum, first: float, precision: Precision) -> float:
     spectrum = functools.cache(spectrum)
 
     def noise(rate: float) -> float:
@@ -225,7 +225,7 @@ def _first_unstable_rate(spectrum: Spectrum, first: float, precision: Precision)
     return rate if overshoots or growth(spectrum(rate / 2), discrete=True).max() < noise(rate) / 8 else 0.0
 
 
-def _reason(rate: float, landscape: Landscape, adaptive: bool) -> str:
+def _rate_in_words(rate: float, landscape: Landscape, adaptive: bool) -> str:
     if rate == 0:
         if lowest := landscape.saddle_curvature:
             return f"No rate is stable: this is a saddle or a maximum, with curvature down to {lowest:.6g}."

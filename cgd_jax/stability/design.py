@@ -11,8 +11,8 @@ from cgd_jax.control.gains import MatrixGain
 from cgd_jax.curvature.dense import hessian
 from cgd_jax.curvature.products import working_params
 from cgd_jax.run import LossFn, PyTree
+from cgd_jax.stability.fields import DENSE_LIMIT, as_learning_rate, offset_to_root, uncertainty
 from cgd_jax.stability.landscape import Landscape
-from cgd_jax.stability.linearization import DENSE_LIMIT, as_learning_rate, offset_to_root, uncertainty
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from cgd_jax._core.trees import flatten, flatten_on_host, unflatten
 from cgd_jax.curvature.products import hessian_product, product_rounding, trace_loss, with_true_second_derivative
 from cgd_jax.curvature.spectrum import eigenpairs, sharpness
 from cgd_jax.run import LossFn, PyTree
-from cgd_jax.stability.linearization import NotApplicableError, Precision, check_concrete, generic_vector
+from cgd_jax.stability.fields import NotApplicableError, Precision, check_concrete, generic_vector
 
 # The most Hessian-vector products to spend on the smallest eigenvalue.
 _SHORT_SEARCH, _LONG_SEARCH = 60, 1000

@@ -44,9 +44,7 @@ def row_hessians(loss_on: Callable[[int], Traced], landscape: Landscape, data: P
     return hessians
 
 
-def critical_rate(
-    quadratic: StepMap, settings: tuple, hessians: np.ndarray, noiseless: float, batch_size: int
-) -> float:
+def exact_limit(quadratic: StepMap, settings: tuple, hessians: np.ndarray, noiseless: float, batch_size: int) -> float:
     """The rate at which the loop's gain is 1. `settings` are a rate and a curvature at which to try the `quadratic`."""
     if not spectra.treats_all_alike(quadratic, *settings):
         raise NotExactError("The exact method needs an optimiser that treats all parameters alike.")

@@ -4,11 +4,18 @@ A flow is z' = Dz and a step is z ← z + Dz. Working with D, not with the step'
 the digits of a small learning rate.
 """
 
+import enum
 from typing import NamedTuple
 
 import numpy as np
 
-from cgd_jax.stability.verdicts import LinearVerdict
+
+class LinearVerdict(enum.StrEnum):
+    """The paper's Theorem 1 applied to the Jacobian: what the linearised system does."""
+
+    asymptotically_stable = enum.auto()
+    stable = enum.auto()
+    unstable = enum.auto()
 
 
 class Modes(NamedTuple):

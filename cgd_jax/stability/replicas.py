@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from cgd_jax._core.linear_step import linearize_update
 from cgd_jax._core.precision import full_precision
 from cgd_jax._core.tracing import Traced
 from cgd_jax._core.trees import dot, random_like
@@ -21,28 +22,29 @@ from cgd_jax.curvature.products import hessian_product, trace_loss
 from cgd_jax.run import PyTree
 from cgd_jax.stability.critical_rate import UnknownRateError
 from cgd_jax.stability.landscape import Landscape
-from cgd_jax.stability.step_map import StepMap, TracedRun
+from cgd_jax.stability.step_map import StepMap
+from cgd_jax.stability.traced_run import TracedRun
 
 _STAGES, _PARTS = 100, 4  # the rate is fixed within a stage, whose parts show how far the growth scatters
 _INCREMENTS = 0.5, 0.005  # the first and the last, in the rate's logarithm
 
 
-class Search(NamedTuple):
+class Sampling(NamedTuple):
     batch_size: int
     copies: int
     steps: int
     key: jax.Array
 
 
-def critical_rate(
-    quadratic: StepMap, landscape: Landscape, batch_loss: Traced, data: PyTree, first: float, search: Search
+def estimated_limit(
+    quadratic: StepMap, landscape: Landscape, batch_loss: Traced, data: PyTree, first: float, sampling: Sampling
 ) -> tuple[float, float]:
     """The rate at which the copies neither grow nor shrink, and its relative scatter over the last stages."""
-    stage = _Stage(search.batch_size, search.copies, _PARTS * math.ceil(search.steps / _STAGES / _PARTS))
-    errors = quadratic.apply(_RandomErrors(search.copies), (float(first), landscape.highest))
+    stage = _Stage(sampling.batch_size, sampling.copies, _PARTS * math.ceil(sampling.steps / _STAGES / _PARTS))
+    errors = quadratic.apply(_RandomErrors(sampling.copies), (float(first), landscape.highest))
     rate, usual, rates, growths = float(first), 0.0, [], []
     for index, increment in enumerate(np.geomspace(*_INCREMENTS, _STAGES)):
-        key = jax.random.fold_in(search.key, index)
+        key = jax.random.fold_in(sampling.key, index)
         errors, parts, curvature = quadratic.apply(stage, (rate, landscape.highest), batch_loss, data, errors, key)
         parts = np.asarray(parts, float)
         if np.isnan(parts).any():
@@ -80,18 +82,22 @@ class _Stage(NamedTuple):
     steps: int
 
     def __call__(self, start: TracedRun, batch_loss: Traced, data: PyTree, errors: PyTree, key: jax.Array) -> Any:
-        rows, respond = len(jax.tree.leaves(data)[0]), start.linear_update()
+        rows, (_, update, point) = len(jax.tree.leaves(data)[0]), start.evaluated()
+
+        def respond(change: PyTree, state: list[jax.Array], offset: PyTree) -> tuple[PyTree, list[jax.Array]]:
+            linear = linearize_update(update, point, grad=change, state=state, params=offset)
+            return linear.d_updates, linear.d_floats
 
         def move(error: PyTree, picked: jax.Array) -> tuple[PyTree, jax.Array]:
             offset, state = error
-            loss = trace_loss(lambda x: batch_loss(x, stacks.take(data, picked)), start.params)
-            change = hessian_product(loss, start.params)(offset)
-            update, state = respond(change, state, offset)
-            return (optax.tree.add(offset, update), state), dot(offset, change)
+            loss = trace_loss(lambda x: batch_loss(x, stacks.take(data, picked)), point.params)
+            change = hessian_product(loss, point.params)(offset)
+            step, state = respond(change, state, offset)
+            return (optax.tree.add(offset, step), state), dot(offset, change)
 
         @jax.vmap
         def energies(error: PyTree) -> jax.Array:
-            (offset, state), still = error, optax.tree.zeros_like(start.params)
+            (offset, state), still = error, optax.tree.zeros_like(point.params)
             velocity = respond(still, state, still)[0]
             return jnp.stack([dot(offset, offset), dot(velocity, velocity)])
 

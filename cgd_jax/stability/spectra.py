@@ -10,15 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax._core.trees import dot, flatten_on_host, unflatten
+from cgd_jax._core.precision import full_precision
+from cgd_jax._core.trees import dot, flatten, flatten_on_host, unflatten
 from cgd_jax.curvature.spectrum import eigenpairs
 from cgd_jax.run import LossFn, PyTree, Run
+from cgd_jax.stability.fields import VectorField, generic_vector
 from cgd_jax.stability.landscape import Landscape
-from cgd_jax.stability.linearization import Field, generic_vector
+from cgd_jax.stability.response import alternating_response
 from cgd_jax.stability.step_map import StepMap
+from cgd_jax.stability.traced_run import TracedRun
 
 MakeOptimizer = Callable[..., optax.GradientTransformation]
-Spectrum = Callable[[float], np.ndarray]
+StepSpectrum = Callable[[float], np.ndarray]
 
 
 def quadratic_step(make_optimizer: MakeOptimizer, landscape: Landscape, rate: float, curvature: float) -> StepMap:
@@ -44,7 +47,7 @@ def treats_all_alike(quadratic: StepMap, rate: float, curvature: float) -> bool:
     return all(_is_kronecker(quadratic.field(rate, value)) for value in (0.0, curvature))
 
 
-def _is_kronecker(field: Field) -> bool:
+def _is_kronecker(field: VectorField) -> bool:
     blocks, left_over = divmod(len(field.units), field.precision.count)
     direction = generic_vector(field.precision.count)
 
@@ -58,17 +61,19 @@ def _is_kronecker(field: Field) -> bool:
     return not left_over and all(map(scales_evenly, np.eye(blocks)))
 
 
-def modal_spectrum(quadratic: StepMap, lowest: float, highest: float) -> Spectrum:
+def modal_spectrum(quadratic: StepMap, lowest: float, highest: float) -> StepSpectrum:
     """If all parameters are treated alike, each eigenvector of H moves as on a quadratic with its eigenvalue.
 
     The Hessian's two ends decide: with one buffer, the stable curvatures are an interval. With more, a few
     in between are checked too.
     """
     curvatures = np.linspace(lowest, highest, 2 if quadratic.size <= 2 * quadratic.precision.count else 9).tolist()
-    return lambda rate: np.concatenate([_eigenvalues(quadratic.first_parameter(rate, value)) for value in curvatures])
+    return lambda rate: np.concatenate(
+        [_eigenvalues_or_nan(quadratic.first_parameter(rate, value)) for value in curvatures]
+    )
 
 
-def dense_spectrum(step: StepMap, may_drift: bool) -> Spectrum:
+def dense_spectrum(step: StepMap, may_drift: bool) -> StepSpectrum:
     """Every eigenvalue, for any optimiser.
 
     Unless a saddle or a gain may push the state away, one to the right of zero can only be the loss curving
@@ -76,7 +81,7 @@ def dense_spectrum(step: StepMap, may_drift: bool) -> Spectrum:
     """
 
     def spectrum(rate: float) -> np.ndarray:
-        values = _eigenvalues(step.field(rate).matrix())
+        values = _eigenvalues_or_nan(step.field(rate).matrix())
         return values if may_drift else np.where(values.real > 0, 0, values)
 
     return spectrum
@@ -115,7 +120,9 @@ class SeparableSpectrum:
         return np.minimum(flat.min(keepdims=True), -2 * top)
 
     def _response(self, rate: float, curvature: float, error: np.ndarray) -> np.ndarray:
-        return self._quadratic.alternating_response(error, rate, curvature)
+        """The update for an error that flips sign at every step, once the state flips with it."""
+        errors = np.array([curvature * error, error], self._quadratic.dtype)
+        return np.asarray(self._quadratic.apply(_flipping_update, (rate, curvature), *errors), float)
 
     def _top_eigenvalue(self, weights: np.ndarray) -> float:
         if np.array_equal(weights > 0, self._weights > 0):
@@ -134,7 +141,15 @@ class SeparableSpectrum:
         return self._value
 
 
-def _eigenvalues(matrix: np.ndarray) -> np.ndarray:
+@full_precision()
+def _flipping_update(start: TracedRun, change: jax.Array, offset: jax.Array) -> jax.Array:
+    _, update, point = start.evaluated()
+    return flatten(
+        alternating_response(update, point, unflatten(change, point.params), unflatten(offset, point.params))
+    )
+
+
+def _eigenvalues_or_nan(matrix: np.ndarray) -> np.ndarray:
     return np.linalg.eigvals(matrix) if np.isfinite(matrix).all() else np.array([np.nan])
 
 

@@ -1,61 +1,24 @@
 """One optimiser step as a map on a vector: the parameters, then the state that the step can change."""
 
+import contextlib
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
+from optax.tree import add, sub, zeros_like
 
+from cgd_jax._core.linear_step import Linearized, floats, is_float, linearize_step, with_floats
 from cgd_jax._core.precision import full_precision
 from cgd_jax._core.tracing import Traced, trace
 from cgd_jax._core.trees import flatten, unflatten
-from cgd_jax.curvature.products import hessian_product, trace_loss, with_true_second_derivative
-from cgd_jax.run import PyTree, Run
-from cgd_jax.stability import gain
-from cgd_jax.stability.linearization import Field, Precision, generic_vector
-from cgd_jax.stability.traced_update import Point, floats, is_float, needs, trace_update, with_floats
-
-
-class _NeedsNumbersError(Exception):
-    """The run cannot be traced with tracers for its settings."""
-
-
-class TracedRun(NamedTuple):
-    """A run in a form that `jit` can take."""
-
-    loss: Traced
-    update: Traced
-    params: PyTree
-    state: list[jax.Array]
-
-    def point(self) -> Point:
-        value, grad = jax.value_and_grad(with_true_second_derivative(self.loss, straight_through=True))(self.params)
-        return Point(grad, self.state, self.params, value, jnp.int32(0))
-
-    def variables(self) -> tuple[PyTree, list[jax.Array]]:
-        """The parameters, and the floating-point part of the state."""
-        return self.params, floats(self.state)
-
-    def step_on(self, _: Any, carry: tuple[PyTree, list[jax.Array]]) -> tuple[PyTree, list[jax.Array]]:
-        """From the sum of the updates so far and the state, to the same one step later."""
-        travelled, state = carry
-        updates, state = self.update(self._replace(params=optax.tree.add(self.params, travelled), state=state).point())
-        return optax.tree.add(travelled, updates), state
-
-    def linear_update(self) -> Callable[..., Any]:
-        """A linear map from changes in (gradient, floating-point state, parameters) to those in (update, state)."""
-        point = self.point()
-
-        def update(grad: PyTree, values: list[jax.Array], params: PyTree) -> tuple[PyTree, list[jax.Array]]:
-            updates, state = self.update(
-                point._replace(grad=grad, state=with_floats(self.state, values), params=params)
-            )
-            return updates, floats(state)
-
-        return jax.linearize(update, point.grad, self.variables()[1], self.params)[1]
+from cgd_jax.curvature.products import with_true_second_derivative
+from cgd_jax.run import Run
+from cgd_jax.stability.fields import Precision, VectorField, generic_vector
+from cgd_jax.stability.traced_run import TracedRun, needs
 
 
 class StepMap:
@@ -71,52 +34,38 @@ class StepMap:
 
     def __init__(self, make_run: Callable[..., Run], settings: tuple, precision: Precision, period: int = 1) -> None:
         self.precision, self._linearize = precision, _Linearize(period)
-        try:
-            program, constants = trace(lambda *settings: _trace_run(make_run(*settings)), *settings)
-            start, constants = program.out_shapes, jax.device_put(constants)
-            self.apply = lambda function, settings, *args: _compiled(function, program, constants, settings, *args)
-            if start.loss.has_hidden_rule or start.update.has_hidden_rule:
-                raise _NeedsNumbersError  # a custom derivative may close over a setting
-        except (jax.errors.JAXTypeError, _NeedsNumbersError):  # or make_run needs one, for `if` or `math.sqrt`
-            traced_at = functools.cache(lambda *settings: _trace_run(make_run(*settings)))
-            start = traced_at(*settings)
-            self.apply = lambda function, settings, *args: function(traced_at(*settings), *args)
+        start, self.apply = _traced_at_any_settings(make_run, settings)
         shapes = jax.tree.leaves(start.variables())
-        self._dtype = np.result_type(*(leaf.dtype for leaf in shapes))
-        sizes = [leaf.size for leaf in shapes if leaf.size]
-        leaves = [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
+        self.dtype = np.result_type(*(leaf.dtype for leaf in shapes))
+        edges = np.cumsum([0] + [leaf.size for leaf in shapes if leaf.size])
+        self._state = [slice(*ends) for ends in itertools.pairwise(edges) if ends[0] >= precision.count]
 
         # Away from the point, a leaf that only rests there (momentum) differs from one that never moves.
-        direction = generic_vector(sum(sizes))
-        along_params = np.where(np.arange(sum(sizes)) < precision.count, direction, 0.0)
+        direction = generic_vector(edges[-1])
+        along_params = np.where(np.arange(edges[-1]) < precision.count, direction, 0.0)
         away = 1e-3 * precision.magnitude * along_params
         change, slope, advancing = self._call(away, direction, settings)
         response = self._call(away, along_params, settings)[1]
         self._response = self._call(0 * away, along_params, settings)[1]
-        self._state = [leaf for leaf in leaves if leaf.start >= precision.count]
-        self._free = np.ones(sum(sizes), bool)
+        self._free = np.ones(edges[-1], bool)
         for leaf in self._state:
             self._free[leaf] = change[leaf].any() or slope[leaf].any() or response[leaf].any()
         self.size = int(self._free.sum())
         self.objection = _why_not_autonomous(start.update, bool(advancing.any()))
 
-    def field(self, *settings: Any) -> Field:
+    def field(self, *settings: Any) -> VectorField:
         """The step's change to its state, at these settings. Constant state is left out."""
 
         def evaluate(offset: np.ndarray, tangent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             change, slope, _ = self._call(self._pad(offset), self._pad(tangent), settings)
             return (change, slope) if self.size == len(change) else (change[self._free], slope[self._free])
 
-        return Field(evaluate, self._units, self.precision, discrete=True)
+        return VectorField(evaluate, self._units, self.precision, discrete=True)
 
     def first_parameter(self, *settings: Any) -> np.ndarray:
         """The part of the field's Jacobian that joins the first parameter and its entry in each buffer."""
         entries = tuple(np.flatnonzero(self._free)[:: self.precision.count].tolist())
-        return np.asarray(self.apply(_Block(entries), settings), float)
-
-    def alternating_response(self, error: np.ndarray, *settings: Any) -> np.ndarray:
-        """The update for an error in the parameters that flips sign at every step, once the state flips with it."""
-        return np.asarray(self.apply(_alternating_response, settings, error.astype(self._dtype)), float)
+        return np.asarray(self.apply(_JacobianEntries(entries), settings), float)
 
     @functools.cached_property
     def _units(self) -> np.ndarray:
@@ -137,20 +86,31 @@ class StepMap:
         return padded
 
     def _call(self, offset: np.ndarray, tangent: np.ndarray, settings: tuple) -> tuple[np.ndarray, ...]:
-        vectors = offset.astype(self._dtype), tangent.astype(self._dtype)
+        vectors = offset.astype(self.dtype), tangent.astype(self.dtype)
         change, slope, advancing = self.apply(self._linearize, settings, *vectors)
         return np.asarray(change, float), np.asarray(slope, float), np.asarray(advancing, bool)
 
 
+def _traced_at_any_settings(make_run: Callable[..., Run], settings: tuple) -> tuple[TracedRun, Callable[..., Any]]:
+    """The run at these settings, or only its shapes, and `StepMap.apply`."""
+    with contextlib.suppress(jax.errors.JAXTypeError):
+        program, constants = trace(lambda *settings: _trace_run(make_run(*settings)), *settings)
+        start, constants = program.out_shapes, jax.device_put(constants)
+        if not (start.loss.has_hidden_rule or start.update.has_hidden_rule):
+            return start, lambda function, settings, *args: _compiled(function, program, constants, settings, *args)
+    # `make_run` needs Python numbers, for `if` or `math.sqrt`, or a custom derivative may close over a setting.
+    traced_at = functools.cache(lambda *settings: _trace_run(make_run(*settings)))
+    return traced_at(*settings), lambda function, settings, *args: function(traced_at(*settings), *args)
+
+
 def _trace_run(run: Run) -> TracedRun:
-    loss = trace_loss(run.value_fn(), run.params)
-    update, state = trace_update(run.optimizer, run.opt_state, run.params, lambda at: at.keywords(loss))
-    start = TracedRun(loss, update, run.params, state)
-    if not any(leaf.dtype == np.bool for leaf in state):
+    start = TracedRun.of(run)
+    if not any(leaf.dtype == np.bool for leaf in start.point.state):
         return start
     # Flags are taken as they are after a step. Optimistic descent treats only its first step specially.
-    after = update(start.point())[1]
-    return start._replace(state=[new if old.dtype == np.bool else old for old, new in zip(state, after, strict=True)])
+    after = start.update(start.evaluated().point)[1]
+    state = [new if old.dtype == np.bool else old for old, new in zip(start.point.state, after, strict=True)]
+    return start._replace(point=start.point._replace(state=state))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -163,23 +123,30 @@ class _Linearize(NamedTuple):
 
     period: int
 
+    @full_precision()
     def __call__(self, start: TracedRun, offset: jax.Array, tangent: jax.Array) -> tuple[Any, Any, list[jax.Array]]:
-        def change(flat: jax.Array) -> tuple[jax.Array, list[jax.Array]]:
-            params, values = unflatten(flat, start.variables())
-            moved = start._replace(params=params, state=with_floats(start.state, values))
-            # The updates themselves, since subtracting the old parameters from the new would round a small one away.
-            travelled, state = moved.update(moved.point())
-            if self.period > 1:
-                travelled, state = jax.lax.fori_loop(1, self.period, moved.step_on, (travelled, state))
-            pairs = list(zip(state, moved.state, strict=True))
-            advancing = [jnp.any(new != old) for new, old in pairs if not is_float(old)]
-            return flatten((travelled, [new - old for new, old in pairs if is_float(old)])), advancing
+        params, values = unflatten(flatten(start.variables()) + offset, start.variables())
+        d_params, d_values = unflatten(jnp.asarray(tangent), start.variables())
+        state = with_floats(start.point.state, values)
+        loss = with_true_second_derivative(lambda x: start.loss(x, start.point.step), straight_through=True)
 
-        with full_precision():
-            return jax.jvp(change, (flatten(start.variables()) + offset,), (jnp.asarray(tangent),), has_aux=True)
+        # It sums the updates, since subtracting the old parameters from the new would round a small one away.
+        def step(_: Any, so_far: Linearized) -> Linearized:
+            at = start.point._replace(params=add(params, so_far.updates), state=so_far.state)
+            now, _ = linearize_step(loss, start.update, at, add(d_params, so_far.d_updates), so_far.d_floats)
+            return now._replace(
+                updates=add(so_far.updates, now.updates), d_updates=add(so_far.d_updates, now.d_updates)
+            )
+
+        first = Linearized(zeros_like(params), state, zeros_like(params), d_values)
+        end = jax.lax.fori_loop(0, self.period, step, first, unroll=self.period == 1)
+        change = flatten((end.updates, sub(floats(end.state), values)))
+        slope = flatten((end.d_updates, sub(end.d_floats, d_values)))
+        advancing = [jnp.any(new != old) for new, old in zip(end.state, state, strict=True) if not is_float(old)]
+        return change, slope, advancing
 
 
-class _Block(NamedTuple):
+class _JacobianEntries(NamedTuple):
     """A few rows and columns of the Jacobian. Compiled, it computes these and not the whole step."""
 
     entries: tuple[int, ...]
@@ -188,13 +155,6 @@ class _Block(NamedTuple):
         zero = jnp.zeros_like(flatten(start.variables()))
         columns = [_Linearize(1)(start, zero, jax.nn.one_hot(i, len(zero), dtype=zero.dtype))[1] for i in self.entries]
         return jnp.array([[column[i] for column in columns] for i in self.entries])
-
-
-def _alternating_response(start: TracedRun, error: jax.Array) -> jax.Array:
-    offset = unflatten(error, start.params)
-    with full_precision():
-        change = hessian_product(start.loss, start.params)(offset)
-        return flatten(gain.alternating_response(start.update, start.point(), change, offset))
 
 
 def _why_not_autonomous(update: Traced, advancing: bool) -> str | None:

@@ -93,13 +93,13 @@ def stochastic_critical_rate(
             try:
                 hessians = mean_square.row_hessians(loss_on, landscape, data, batch_size)
                 return _explained(
-                    mean_square.critical_rate(quadratic, settings, hessians, noiseless, batch_size), batch_size
+                    mean_square.exact_limit(quadratic, settings, hessians, noiseless, batch_size), batch_size
                 )
             except mean_square.NotExactError:
                 if method == "exact":
                     raise
-        search = replicas.Search(batch_size, copies, steps, jax.random.key(0) if key is None else key)
-        rate, scatter = replicas.critical_rate(quadratic, landscape, loss_on(batch_size), data, noiseless, search)
+        sampling = replicas.Sampling(batch_size, copies, steps, jax.random.key(0) if key is None else key)
+        rate, scatter = replicas.estimated_limit(quadratic, landscape, loss_on(batch_size), data, noiseless, sampling)
         return _explained(rate, batch_size, f", as estimated with a scatter of {scatter:.1%}")
 
     return rate_or_warning(find)

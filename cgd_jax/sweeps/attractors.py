@@ -13,6 +13,7 @@ import optax
 
 from cgd_jax._core import trees
 from cgd_jax._core.checks import as_count
+from cgd_jax._core.linear_step import UpdatePoint, is_float, linearize_step, update_at
 from cgd_jax._core.precision import underflow_level, widen
 from cgd_jax.curvature.products import with_true_second_derivative
 from cgd_jax.run import PyTree, Run, take_step
@@ -80,21 +81,20 @@ class Lyapunov:
         return jnp.where((steps > 0) & trees.all_finite(run.params), exponent, jnp.nan)
 
 
-def _pushed_forward(run: Run, params: PyTree, floats: list[jax.Array]) -> tuple[PyTree, list[jax.Array]]:
+def _pushed_forward(run: Run, d_params: PyTree, d_floats: list[jax.Array]) -> tuple[PyTree, list[jax.Array]]:
     """The step's Jacobian times a tangent."""
     leaves, structure = jax.tree.flatten(run.opt_state)
-    run = run.replace(loss_fn=with_true_second_derivative(run.loss_fn))
+    value_fn = with_true_second_derivative(run.value_fn())
 
-    def step(params: PyTree, floats: list[jax.Array]) -> tuple[PyTree, list[jax.Array], PyTree]:
-        given = iter(floats)
-        opt_state = structure.unflatten([next(given) if _is_float(leaf) else leaf for leaf in leaves])
-        after, _, grad = take_step(run.replace(params=params, opt_state=opt_state))
-        return after.params, _floats(after), grad
+    def update(point: UpdatePoint) -> tuple[PyTree, list[jax.Array]]:
+        return update_at(run.optimizer, structure, point, point.keywords(value_fn))
 
-    point = run.params, _floats(run)
-    params, floats, grad = jax.jvp(step, point, optax.tree.cast_like((params, floats), point))[1]
+    at = UpdatePoint(None, list(map(jnp.asarray, leaves)), run.params, None, run.step)
+    d_params, d_floats = optax.tree.cast_like((d_params, d_floats), (run.params, _floats(run)))
+    step, d_grad = linearize_step(value_fn, update, at, d_params, d_floats)
+    d_params = optax.tree.add(d_params, step.d_updates)
     # Adam's square root has no derivative at an entry that the loss has never used. Such an entry is left out.
-    return jax.tree.map(lambda dw, dg: jnp.where(jnp.isnan(dw) & (dg == 0), 0, dw), params, grad), floats
+    return jax.tree.map(lambda dw, dg: jnp.where(jnp.isnan(dw) & (dg == 0), 0, dw), d_params, d_grad), step.d_floats
 
 
 def _size(tangent: _Tangent) -> jax.Array:
@@ -248,8 +248,4 @@ def _tolerances(run: Run) -> _Tolerances:
 
 
 def _floats(run: Run) -> list[jax.Array]:
-    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(run.opt_state) if _is_float(leaf)]
-
-
-def _is_float(leaf: jax.Array) -> bool:
-    return jnp.issubdtype(jnp.result_type(leaf), jnp.floating)
+    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(run.opt_state) if is_float(leaf)]

@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 from timing import print_table, seconds, sized
 
 import cgd_jax
-from cgd_jax.flows.complementarity import Complementarity, pack, pairs
+from cgd_jax.flows.complementarity import Complementarity, to_triangle, triangle_indices
 
 sys.path.append(str(Path(__file__).parents[1]))
 import tanh_network
@@ -34,8 +34,8 @@ REPEATS = flags.DEFINE_integer("repeats", 1, "The warm calls of each.")
 
 def plain_flow(loss: Callable, rate: float, k: int, steps: int, start: jax.Array) -> jax.Array:
     """It is told how many eigenpairs `k` it will need, and skips the third derivatives while none is near the edge."""
-    size, (i, j) = rate / SUBSTEPS.value, pairs(k)
-    weights = pack(jnp.ones((k, k)))
+    size, (i, j) = rate / SUBSTEPS.value, triangle_indices(k)
+    weights = to_triangle(jnp.ones((k, k)))
 
     def product(w: jax.Array, u: jax.Array) -> jax.Array:
         return jax.jvp(jax.grad(loss), (w,), (u,))[1]
@@ -50,7 +50,7 @@ def plain_flow(loss: Callable, rate: float, k: int, steps: int, start: jax.Array
         def push() -> tuple[jax.Array, jax.Array]:
             third = jax.vmap(lambda u, v: jax.jvp(lambda w: product(w, u), (w,), (v,))[1])
             slopes = rate / 2 * weights[:, None] * third(vectors.T[i], vectors.T[j])
-            room = pack(jnp.diag(1 - rate / 2 * values)) - slopes @ move
+            room = to_triangle(jnp.diag(1 - rate / 2 * values)) - slopes @ move
             packed = Complementarity.of(slopes @ slopes.T).solve(room, guess)
             return packed @ slopes, packed
 

@@ -10,8 +10,9 @@ import pytest
 
 import cgd_jax
 from cgd_jax._core import memory
+from cgd_jax._core.linear_step import UpdatePoint
 from cgd_jax._core.tracing import trace, trace_differentiable
-from cgd_jax.stability.traced_update import Point, trace_update
+from cgd_jax.stability.traced_run import trace_optimizer
 
 
 def digests(function):
@@ -127,11 +128,11 @@ def descent_with_slope(slope, rate):
 def test_each_optimiser_is_differentiated_by_its_own_rule():
     @jax.jit
     def step_slope(update):
-        return jax.grad(lambda grad: update(Point(grad, state=[], params=0.0, value=0.0, step=0))[0])(1.0)
+        return jax.grad(lambda grad: update(UpdatePoint(grad, state=[], params=0.0, value=0.0, step=0))[0])(1.0)
 
     for slope in [1.0, 4.0]:
         optimizer, params = descent_with_slope(slope, rate=0.5), jnp.zeros(())
-        update, _ = trace_update(optimizer, optimizer.init(params), params, lambda _: {})
+        update, _ = trace_optimizer(optimizer, optimizer.init(params), params, lambda _: {})
         assert step_slope(update) == -0.5 * slope
 
 

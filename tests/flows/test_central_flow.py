@@ -7,7 +7,7 @@ from jax.flatten_util import ravel_pytree
 
 import cgd_jax
 from cgd_jax import Run, central_flow, diagonal, trajectory
-from cgd_jax.flows.complementarity import Complementarity, pack, unpack
+from cgd_jax.flows.complementarity import Complementarity, from_triangle, to_triangle
 from cgd_jax.problems.network import init_mlp, mlp
 
 POINT = {"point": lambda run: ravel_pytree(run.params)[0]}
@@ -16,9 +16,9 @@ POINT = {"point": lambda run: ravel_pytree(run.params)[0]}
 def flow_on_a_matrix(push, start, steps, rate=1.0):
     """L = xᵀAx/2 − ⟨push, A⟩ at x = 0. The Hessian in x is A, which `push` raises until x oscillates."""
     push, start = jnp.asarray(push), jnp.asarray(start)
-    loss = lambda p: p["x"] @ unpack(p["A"]) @ p["x"] / 2 - pack(push) @ p["A"]
-    history, final = central_flow(loss, {"x": jnp.zeros(len(push)), "A": pack(start)}, rate, steps)
-    return history, unpack(final["A"])
+    loss = lambda p: p["x"] @ from_triangle(p["A"]) @ p["x"] / 2 - to_triangle(push) @ p["A"]
+    history, final = central_flow(loss, {"x": jnp.zeros(len(push)), "A": to_triangle(start)}, rate, steps)
+    return history, from_triangle(final["A"])
 
 
 @pytest.mark.full
@@ -111,12 +111,13 @@ def test_the_complementarity_solver_finds_planted_solutions(dtype):
     for rank in [0, 1, 2, 3, 4] * 4:
         basis, sizes = np.linalg.qr(rng.normal(size=(4, 4)))[0], rng.uniform(0.1, 1, 4)
         solution, slack = (
-            pack(jnp.asarray(basis * (sizes * used) @ basis.T)) for used in np.eye(2)[:, 1 * (np.arange(4) >= rank)]
+            to_triangle(jnp.asarray(basis * (sizes * used) @ basis.T))
+            for used in np.eye(2)[:, 1 * (np.arange(4) >= rank)]
         )
         slopes = rng.normal(size=(10, 30)) * np.geomspace(1, 1e-2, 30) * 10 ** rng.uniform(-1, 1)
         gram = jnp.asarray(slopes @ slopes.T)
         np.testing.assert_allclose(solve(slack - gram @ solution, gram, 0 * slack), solution, atol=0.02)
-    assert np.isnan(solve(-pack(jnp.eye(4)), 0 * gram, 0 * slack)).all()
+    assert np.isnan(solve(-to_triangle(jnp.eye(4)), 0 * gram, 0 * slack)).all()
 
 
 @pytest.mark.parametrize(

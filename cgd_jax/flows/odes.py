@@ -1,22 +1,86 @@
-"""Trajectories of the paper's differential equations."""
+"""The paper's three differential equations, as vector fields on a flat state, and their trajectories."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 import scipy.integrate
 
-from cgd_jax._core.trees import flatten_on_host
-from cgd_jax.control.gains import Gain, per_leaf
-from cgd_jax.flows.systems import System, loss_at, make_system, vector_field
+from cgd_jax._core.checks import check_finite
+from cgd_jax._core.precision import full_precision
+from cgd_jax._core.tracing import Traced
+from cgd_jax._core.trees import flatten, flatten_on_host, unflatten
+from cgd_jax.control.controller import Trailing
+from cgd_jax.control.gains import Gain, apply_gain, is_function, offset_from, per_leaf
+from cgd_jax.curvature.products import trace_loss, with_true_second_derivative, working_params
 from cgd_jax.run import LossFn, PyTree
-from cgd_jax.stability.linearization import DENSE_LIMIT, Precision
+from cgd_jax.stability.fields import DENSE_LIMIT, Precision, check_concrete
 
 if TYPE_CHECKING:
     import xarray as xr
 
 # A state this many times the start's size has escaped. Following it to overflow can take for ever.
 _ESCAPE = 1e8
+
+
+class System(NamedTuple):
+    """A loss with its controller. A state of n entries is θ, and one of 2n is (θ, θ')."""
+
+    loss: Traced
+    params: PyTree
+    k1: Gain
+    k2: Gain
+    setpoint: PyTree
+
+
+def make_system(loss_fn: LossFn, params: PyTree, k1: Gain, k2: Gain, setpoint: PyTree, order: int) -> System:
+    """A `System`, or an error that names the argument that does not fit."""
+    check_concrete(params)
+    params = working_params(params)
+    if order not in (1, 2):
+        raise ValueError(f"order must be 1 (gradient flow) or 2 (the lifted or controlled system), got {order!r}.")
+    for name, gain in (("k1", k1), ("k2", k2)):
+        if is_function(gain, params):
+            raise TypeError(f"{name} must be constant: the theory of the flow does not cover a schedule.")
+        check_finite(name, gain)
+        if order == 1 and any(np.any(leaf) for leaf in jax.tree.leaves(gain)):
+            raise ValueError(f"Gradient flow has no controller, but {name} is not zero. Use order=2.")
+    if isinstance(setpoint, Trailing):
+        raise TypeError("The paper's flow has a fixed setpoint. For Trailing, use step_stability on cgd.")
+    if setpoint is not None:
+        check_finite("setpoint", setpoint)
+    return System(jax.device_put(trace_loss(loss_fn, params)), params, k1, k2, setpoint)
+
+
+@jax.jit
+def time_derivative(system: System, state: jax.Array) -> jax.Array:
+    """θ' = −∇L for the state θ (Eq. 1), and (θ', −(H + K₂)θ' − K₁e) for the state (θ, θ') (Eq. 3 and 4)."""
+    size = optax.tree.size(system.params)
+    params = unflatten(state[:size], system.params)
+    with full_precision():
+        gradient = jax.grad(with_true_second_derivative(system.loss, straight_through=True))
+        if state.size == size:
+            return -flatten(gradient(params))
+        velocity = unflatten(state[size:], system.params)
+        curvature = jax.jvp(gradient, (params,), (velocity,))[1]
+    damping = apply_gain("k2", system.k2, velocity)
+    stiffness = apply_gain("k1", system.k1, offset_from(system.setpoint, params))
+    force = sum(map(flatten, (curvature, damping, stiffness)))
+    return jnp.concatenate([state[size:], -force])
+
+
+@jax.jit
+def linearized_field(system: System, state: jax.Array, tangent: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`time_derivative`, and its derivative along `tangent`."""
+    return jax.jvp(lambda z: time_derivative(system, z), (state,), (tangent,))
+
+
+@jax.jit
+def _loss_at(system: System, position: jax.Array) -> jax.Array:
+    """The loss at flattened parameters."""
+    return system.loss(unflatten(position, system.params))
 
 
 def integrate_flow(
@@ -61,9 +125,9 @@ def integrate_flow(
     if times.ndim != 1 or len(times) < 2 or not (np.isfinite(times).all() and (np.diff(times) > 0).all()):
         raise ValueError(f"times must be two or more increasing numbers, such as np.linspace(0, 10, 101). Got {times}.")
     start = _start(system, velocity, order)
-    states, status = _solve(system, start, times)
+    states, status = _follow(system, start, times)
     position, speed = np.hsplit(states, [len(start) // order])
-    loss = np.array([loss_at(system, row.astype(start.dtype)) for row in position], float)
+    loss = np.array([_loss_at(system, row.astype(start.dtype)) for row in position], float)
     variables = {"loss": ("time", loss), "params": (("time", "index"), position)}
     if order == 2:
         variables["velocity"] = (("time", "index"), speed)
@@ -77,15 +141,15 @@ def _start(system: System, velocity: PyTree, order: int) -> np.ndarray:
             raise ValueError("Gradient flow sets its own velocity, −∇L. To choose one, use order=2.")
         return position
     if velocity is None:
-        return np.concatenate([position, vector_field(system, position)])
+        return np.concatenate([position, time_derivative(system, position)])
     spread = per_leaf("velocity", velocity, system.params)
     speed = flatten_on_host(jax.tree.map(lambda v, x: np.broadcast_to(v, x.shape), spread, system.params))
     return np.concatenate([position, speed.astype(position.dtype)])
 
 
-def _solve(system: System, start: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, str]:
+def _follow(system: System, start: np.ndarray, times: np.ndarray) -> tuple[np.ndarray, str]:
     def field(time: float, state: np.ndarray) -> np.ndarray:
-        return np.asarray(vector_field(system, state.astype(start.dtype)), float)
+        return np.asarray(time_derivative(system, state.astype(start.dtype)), float)
 
     if not (np.isfinite(start).all() and np.isfinite(field(times[0], start)).all()):
         raise ValueError("The state or the loss's derivatives are not finite at the start.")
@@ -113,4 +177,4 @@ def _solve(system: System, start: np.ndarray, times: np.ndarray) -> tuple[np.nda
     return states, "finished"
 
 
-_jacobian = jax.jit(jax.jacfwd(vector_field, argnums=1))
+_jacobian = jax.jit(jax.jacfwd(time_derivative, argnums=1))

@@ -1,4 +1,4 @@
-"""Linearise a flow or a step at a point, and decide how far the linearisation can be trusted."""
+"""A flow or a step near a point, as a function on the host, and what rounding lets it show."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,8 +10,6 @@ import numpy as np
 
 from cgd_jax._core.jax_internals import is_traced
 from cgd_jax.run import PyTree
-from cgd_jax.stability.modes import Modes, sort_modes
-from cgd_jax.stability.verdicts import Stability, Verdict
 
 # All the eigenvalues and ranks of a larger unsymmetric matrix take minutes.
 DENSE_LIMIT = 2048
@@ -58,7 +56,7 @@ class Precision:
 
 
 @dataclasses.dataclass(frozen=True)
-class Field:
+class VectorField:
     """F near a point z, for a flow z' = F(z) or a step z ← z + F(z). The parameters come first in z.
 
     Attributes:
@@ -148,47 +146,6 @@ def offset_to_root(matrix: np.ndarray, value: np.ndarray, precision: Precision) 
     return -right[reachable].T @ (components[reachable] / singular[reachable])
 
 
-def assess(
-    field: Field,
-    find_root: Callable[[np.ndarray, np.ndarray, Precision], np.ndarray | None] = offset_to_root,
-    objection: str | None = None,
-    period: int = 1,
-) -> Stability:
-    """The verdicts on `field`. An `objection` is a reason why its Jacobian, even if finite, proves nothing.
-
-    A discrete field may be that of a cycle of `period` steps.
-    """
-    value, matrix, precision = field.value(), field.matrix(), field.precision
-    residual = float(np.linalg.norm(value * field.units))
-    shift = float(field.discrete)
-    jacobian = matrix * np.outer(field.units, 1 / field.units) + shift * np.eye(len(matrix))
-
-    finite = np.isfinite(value).all() and np.isfinite(matrix).all()
-    if finite and objection is None:
-        offset = find_root(matrix, value, precision)
-    else:  # Newton's step means nothing, so only a clear move of the parameters counts.
-        offset = None if np.abs(value[: precision.count]).max() > precision.nearby else np.zeros_like(value)
-    modes = sort_modes(matrix, uncertainty(matrix, field.matrix, offset, precision), field.discrete) if finite else None
-
-    if offset is None and period > 1:
-        verdict = Verdict.not_an_equilibrium
-        reason = f"The state is not back after {period} steps (residual {residual:.3g}), so it is on no such cycle."
-    elif offset is None:
-        verdict = Verdict.not_an_equilibrium
-        reason = f"The state moves from here (residual {residual:.3g}), so this is no point to return to."
-        reason += " A critical rate does not need an equilibrium." if field.discrete else ""
-    elif objection is not None or modes is None:
-        verdict = Verdict.inconclusive
-        reason = objection or NOT_FINITE
-    else:
-        verdict, reason = _conclude(modes, field.discrete, period)
-    linear, eigenvalues, blocks = None, np.full(len(matrix), np.nan, complex), {}
-    if modes is not None:
-        linear, eigenvalues = modes.linear_verdict, modes.eigenvalues + shift
-        blocks = {point + shift: sizes for point, sizes in modes.jordan_blocks.items()}
-    return Stability(verdict, linear, reason, residual, jacobian, eigenvalues, blocks, field.discrete)
-
-
 def _spectral_norm(matrix: np.ndarray) -> float:
     """By a few power iterations. A tolerance is not worth a singular value decomposition."""
     vector, norm = generic_vector(len(matrix)), 0.0
@@ -208,28 +165,3 @@ def uncertainty(
         # removes at least half of such curvature, whatever the power.
         error += 4 * _spectral_norm(np.nan_to_num(matrix_at(offset) - matrix, nan=np.abs(matrix).max()))
     return error
-
-
-def _conclude(modes: Modes, discrete: bool, period: int) -> tuple[Verdict, str]:
-    worst, total = modes.eigenvalues[0], len(modes.eigenvalues)
-    figure = f"spectral radius {abs(1 + worst):.6g}" if discrete else f"largest real part {worst.real:.6g}"
-    figure += f" over {period} steps" if period > 1 else ""
-    if modes.growing:
-        cause = ""
-        if period > 1:
-            cause = " An error flips sign at each turn, as it does once the period has doubled." * bool(worst.real < -1)
-        elif discrete and worst.real < -1:
-            cause = " The step overshoots: lower the learning rate."
-        elif worst.imag == 0:
-            cause = " The state is pushed straight away, as it is from a saddle or a maximum."
-        return Verdict.unstable, f"Errors grow in {modes.growing} of {total} modes ({figure}).{cause}"
-    if not modes.marginal:
-        return Verdict.asymptotically_stable, f"Every small error decays ({figure})."
-    neutral = sum(modes.jordan_blocks.get(0.0, ()))
-    detail = f" The state is free to drift along {neutral} of them, as along a flat direction." if neutral else ""
-    if modes.largest_block > 1:
-        detail = f" A Jordan block of size {modes.largest_block} makes the linearised system unstable."
-    return Verdict.inconclusive, (
-        f"No mode grows exponentially, but the stability boundary holds {modes.marginal} of {total}, "
-        f"and there higher-order terms decide.{detail}"
-    )
