@@ -16,6 +16,8 @@ from .curvature.monitor import SharpnessState as SharpnessState
 from .curvature.monitor import track_sharpness as track_sharpness
 from .curvature.operators import gauss_newton_operator as gauss_newton_operator
 from .curvature.operators import hessian_operator as hessian_operator
+from .curvature.quadrature import DiagonalEstimate as DiagonalEstimate
+from .curvature.quadrature import estimate_diagonal as estimate_diagonal
 from .curvature.quadrature import estimate_trace as estimate_trace
 from .curvature.quadrature import spectral_density as spectral_density
 from .curvature.spectrum import Eigenpairs as Eigenpairs

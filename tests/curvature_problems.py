@@ -38,5 +38,10 @@ def network(widths, rows, activation=jnp.tanh, criterion=problems.squared_error)
     return lambda p: criterion(problems.mlp(p, jnp.asarray(x, p[0]["w"].dtype), activation), labels), params
 
 
+def assert_close(found, expected, rtol=1e-7, atol=0.0):
+    """NumPy's assertion passes a NaN against a NaN. This one does not."""
+    np.testing.assert_allclose(found, expected, rtol, atol, equal_nan=False)
+
+
 def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])

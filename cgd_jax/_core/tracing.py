@@ -85,17 +85,17 @@ class Traced:
 
 def trace(function: Callable[..., PyTree], *args: PyTree) -> tuple[Traced, list[Any]]:
     """Trace `function` at the shapes of `args`. Returns it and the arrays that it closed over."""
-    return _trace(function, args, order=0)
+    return _trace_to_order(function, args, order=0)
 
 
 def trace_differentiable(function: Callable[..., PyTree], *args: PyTree) -> Traced:
     """Trace `function` at full precision, and bind its closure. Equal traces have equal derivatives too."""
     with full_precision():
-        traced, closure = _trace(function, args, _HIGHEST_ORDER)
+        traced, closure = _trace_to_order(function, args, _HIGHEST_ORDER)
     return traced.bind(closure)
 
 
-def _trace(function: Callable[..., PyTree], args: tuple[PyTree, ...], order: int) -> tuple[Traced, list[Any]]:
+def _trace_to_order(function: Callable[..., PyTree], args: tuple[PyTree, ...], order: int) -> tuple[Traced, list[Any]]:
     # The lambda is new each time, because JAX keeps the traces of a function that it has seen.
     closed, shapes = jax.make_jaxpr(lambda *inputs: function(*inputs), return_shape=True)(*args)
     jaxpr, closure = jax_internals.split_trace(closed)

@@ -6,6 +6,7 @@ serve: they flatten each leaf, and sum in its own precision.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -52,8 +53,9 @@ def flatten(tree: PyTree, batch_axes: int = 0, **options: Any) -> Any:
     """
     leaves = jax.tree.leaves(tree)
     on_host = all(isinstance(leaf, np.ndarray | np.generic) for leaf in leaves)
-    whole = leaves if on_host else [_resharded(leaf, leaf, whole=True) for leaf in map(jnp.asarray, leaves)]
-    rows = [leaf.reshape(*leaf.shape[:batch_axes], math.prod(leaf.shape[batch_axes:])) for leaf in whole]
+    if not on_host:
+        leaves = [_resharded(leaf, leaf, whole=True) for leaf in map(jnp.asarray, leaves)]
+    rows = [leaf.reshape(*leaf.shape[:batch_axes], math.prod(leaf.shape[batch_axes:])) for leaf in leaves]
     return (np if on_host else jnp).concatenate(rows, -1, **options)
 
 
@@ -66,8 +68,8 @@ def unflatten(flat: Any, like: PyTree) -> PyTree:
     """The inverse of `flatten`, in the shapes, dtypes and shardings of `like`."""
     leaves, structure = jax.tree.flatten(like)
     on_host = isinstance(flat, np.ndarray)
-    ends = np.cumsum([math.prod(leaf.shape[flat.ndim - 1 :]) for leaf in leaves[:-1]], dtype=int).tolist()
-    parts = (np if on_host else jnp).split(flat, ends, -1)
+    sizes = [math.prod(leaf.shape[flat.ndim - 1 :]) for leaf in leaves]
+    parts = (np if on_host else jnp).split(flat, list(itertools.accumulate(sizes[:-1])), -1)
     shaped: list[Any] = [part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in zip(parts, leaves, strict=True)]
     return structure.unflatten(shaped if on_host else map(_resharded, shaped, leaves))
 
@@ -81,9 +83,13 @@ def random_like(tree: PyTree, seed: jax.Array | int = 0) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
     offsets = np.cumsum([0] + [leaf.size for leaf in leaves[:-1]]).astype(np.uint32)
     origin = _mix(jnp.asarray(seed).astype(jnp.uint32) + np.uint32(1))
-    # Looked up at run time, because XLA would build a constant into the kernel, and compile one for every leaf.
-    origins = [origin + jnp.asarray(np.array([offset, offset ^ np.uint32(2**31)]))[origin & 1] for offset in offsets]
-    return structure.unflatten(map(_random_leaf, leaves, origins))
+
+    def leaf_origin(offset: np.uint32) -> jax.Array:
+        # The offset is looked up at run time. XLA would build a constant into the kernel, and compile one per leaf.
+        choices = jnp.asarray(np.array([offset, offset ^ np.uint32(2**31)]))
+        return origin + choices[origin & 1]
+
+    return structure.unflatten(map(_random_leaf, leaves, map(leaf_origin, offsets)))
 
 
 def sharded_like(values: jax.Array, leaf: jax.Array) -> jax.Array:
@@ -101,7 +107,7 @@ def _resharded(array: jax.Array, leaf: jax.Array, *, whole: bool = False) -> jax
 
 
 def _random_leaf(leaf: jax.Array, origin: jax.Array) -> jax.Array:
-    # Axis by axis, since a flat index could not be reshaped shard by shard.
+    # The places are counted axis by axis, since a flat index could not be reshaped shard by shard.
     places = jnp.zeros_like(leaf, jnp.uint32) + origin
     for axis, indices in enumerate(jnp.indices(leaf.shape, jnp.uint32, sparse=True)):
         places += indices * np.uint32(math.prod(leaf.shape[axis + 1 :]))

@@ -52,7 +52,7 @@ def call_update(
 
 
 def _offer(update: Callable[..., Any], args: tuple[PyTree, ...], keywords: Mapping[str, Any]) -> Any:
-    # By signature, not by class: MultiSteps takes keywords without saying so, and SAM says so and takes one.
+    # The signature decides, not the class. MultiSteps takes keywords without saying so, and SAM says so and takes one.
     parameters = inspect.signature(update).parameters
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         return update(*args, **{name: value for name, value in keywords.items() if name in parameters})
@@ -63,9 +63,8 @@ def _offer(update: Callable[..., Any], args: tuple[PyTree, ...], keywords: Mappi
         # here. Give fewer only if an invented keyword fails too: any other TypeError is a real fault.
         for names in (("grad_fn",), ("value", "grad", "value_fn"), ()):
             fewer = {name: keywords[name] for name in names if name in keywords}
-            if _result_shapes(update, args, fewer) and not _result_shapes(
-                update, args, fewer | {"unknown_keyword": None}
-            ):
+            with_invented = fewer | {"unknown_keyword": None}
+            if _result_shapes(update, args, fewer) and not _result_shapes(update, args, with_invented):
                 return update(*args, **fewer)
         raise
 

@@ -14,7 +14,7 @@ from cgd_jax.curvature.products import Operator
 
 
 class Basis(NamedTuple):
-    """Rows from `size` on are unused."""
+    """Stacks of vectors and of their images. The rows from `size` on are unused."""
 
     vectors: PyTree
     images: PyTree
@@ -41,16 +41,17 @@ def rayleigh_ritz(basis: Basis) -> tuple[jax.Array, jax.Array]:
     used = basis.used
     projection = jnp.where(used & used[:, None], basis.projection, 0)
     # Shapes are fixed, so the unused rows get an eigenvalue below all the real ones.
-    below = -2 * jnp.max(jnp.sum(jnp.abs(projection), axis=1))
-    values, weights = descending_eigh(projection + jnp.diag(jnp.where(used, 0, jnp.where(below < 0, below, -1))))
+    bound = jnp.max(jnp.sum(jnp.abs(projection), axis=1))
+    below = jnp.where(bound > 0, -2 * bound, -1)
+    values, weights = descending_eigh(projection + jnp.diag(jnp.where(used, 0, below)))
     return jnp.where(used, values, 0), jnp.where(used & used[:, None], weights, 0)
 
 
 def residual_vectors(basis: Basis, values: jax.Array, weights: jax.Array, radius: jax.Array) -> PyTree:
     """Av − λv for each pair, in units of `radius` so that their squares are in range."""
     weights = weights / jnp.where(radius > 0, radius, 1)
-    images, scaled = stacks.combine(weights, basis.images), stacks.combine(values[:, None] * weights, basis.vectors)
-    return optax.tree.sub(images, scaled)
+    scaled = stacks.combine(values[:, None] * weights, basis.vectors)
+    return optax.tree.sub(stacks.combine(weights, basis.images), scaled)
 
 
 def restart(basis: Basis, values: jax.Array, weights: jax.Array, earlier: jax.Array, keep: int) -> Basis:
@@ -60,7 +61,8 @@ def restart(basis: Basis, values: jax.Array, weights: jax.Array, earlier: jax.Ar
     a small basis is then nearly as good as one that never restarts (Stathopoulos's GD+k).
     """
     moved = (weights @ earlier)[keep:]
-    moved = jnp.where(jnp.linalg.norm(moved) > 0, moved / jnp.linalg.norm(moved), np.arange(len(moved)) == 0)
+    length = jnp.linalg.norm(moved)
+    moved = jnp.where(length > 0, moved / length, np.arange(len(moved)) == 0)
     kept = jnp.vstack([weights[:keep], moved @ weights[keep:]])
     vectors, images = (stacks.put(rows, 0, stacks.combine(kept, rows)) for rows in (basis.vectors, basis.images))
     # Rounding changes a converged vector's length in the same way at every restart, and that would add up.

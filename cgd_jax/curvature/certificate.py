@@ -4,36 +4,34 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from cgd_jax._core import PyTree, trees
 from cgd_jax._core.precision import working_dtype
-from cgd_jax.curvature import lanczos, stacks
-from cgd_jax.curvature.davidson import Ritz, refine
-from cgd_jax.curvature.lanczos import Goal, Polynomials
-from cgd_jax.curvature.numpy_or_jax import namespace, while_loop
+from cgd_jax.curvature import stacks
+from cgd_jax.curvature.davidson import RitzPairs, refine
+from cgd_jax.curvature.lanczos import Goal, Polynomials, Recurrence
 from cgd_jax.curvature.products import Operator
 
 
-class Check(NamedTuple):
-    """The state of `look_for_missed`. Its polynomials show a missed eigenvalue, or rule one out, or neither."""
+class _Check(NamedTuple):
+    """The state of `_look_for_missed`. Its polynomials show a missed eigenvalue, or rule one out, or neither."""
 
-    recurrence: lanczos.Recurrence
+    recurrence: Recurrence
     polynomials: Polynomials
-    direction: PyTree  # if an eigenvalue was missed, this has a Rayleigh quotient above the k-th Ritz value
-    products: Any
+    direction: PyTree  # If an eigenvalue was missed, this has a Rayleigh quotient above the k-th Ritz value.
+    products: jax.Array
 
 
 class _Attempt(NamedTuple):
-    ritz: Ritz
+    ritz: RitzPairs
     missed_direction: PyTree
     missed: jax.Array
 
 
 def top_pairs(
     operator: Operator, start: PyTree, k: int, goal: Goal, capacity: int, *, certify: Any = True, seed: Any = 0
-) -> Ritz:
+) -> RitzPairs:
     """Refine the stack `start` by Davidson's iteration, and again whenever an eigenvalue turns out to be missed.
 
     If `certify` is false, none is looked for, and small residuals alone count as convergence.
@@ -44,36 +42,37 @@ def top_pairs(
     def attempt(last: _Attempt) -> _Attempt:
         left = goal._replace(max_products=goal.max_products - last.ritz.products)
         ritz, errors = refine(operator, last.ritz.vectors, last.missed_direction, last.missed, k, left, capacity)
-        products, needs_check = last.ritz.products + ritz.products, ritz.converged & certify & (block < size)
+        products = last.ritz.products + ritz.products
+        needs_check = ritz.converged & certify & (block < size)
         left = goal._replace(max_products=jnp.where(needs_check, goal.max_products - products, 0))
-        random = trees.random_like(like, ~((seed << 12) + products))  # a negative seed, which `refine` never draws
-        check = look_for_missed(operator, ritz, errors, k, left, random)
+        random = trees.random_like(like, ~((seed << 12) + products))  # `refine` never draws a negative seed.
+        check = _look_for_missed(operator, ritz, errors, k, left, random)
         converged = ritz.converged & (~needs_check | check.polynomials.rule_out(size))
         ritz = ritz._replace(converged=converged, products=products + check.products)
         return _Attempt(ritz, check.direction, check.polynomials.crossed)
 
     def again(last: _Attempt) -> jax.Array:
-        return (last.ritz.products == 0) | (last.missed & (last.ritz.products + block < goal.max_products))
+        can_afford = last.ritz.products + block < goal.max_products
+        return (last.ritz.products == 0) | (last.missed & can_afford)
 
-    blank, no = jnp.zeros(block, working_dtype(start)), jnp.array(False)
-    first = _Attempt(Ritz(blank, start, blank, blank[0], no, jnp.int32(0)), optax.tree.zeros_like(like), no)
-    return jax.lax.while_loop(again, attempt, first).ritz
+    zeros, no = jnp.zeros(block, working_dtype(start)), jnp.array(False)
+    unrefined = RitzPairs(zeros, start, residuals=zeros, radius=zeros[0], converged=no, products=jnp.int32(0))
+    return jax.lax.while_loop(again, attempt, _Attempt(unrefined, optax.tree.zeros_like(like), missed=no)).ritz
 
 
-def look_for_missed(operator: Operator, ritz: Ritz, errors: PyTree, k: int, goal: Goal, random: PyTree) -> Check:
+def _look_for_missed(operator: Operator, ritz: RitzPairs, errors: PyTree, k: int, goal: Goal, random: PyTree) -> _Check:
     """Look for an eigenvalue above a level, the k-th Ritz value plus its allowed error, by Lanczos from `random`.
 
     Deflating the Ritz vectors saves products, but would hide an eigenvector that lies partly in their span.
     So Lanczos runs on the Schur complement, which adds rrᵀ/(level − θ) for each pair (θ, residual r). That
     has an eigenvalue above the level if and only if one was missed, however rough the pairs are.
 
-    `errors` are the residual vectors over the radius. The arrays are all JAX's or all NumPy's.
+    `errors` are the residual vectors over the radius.
     """
-    xp, size = namespace(random), optax.tree.size(random)
     allowed = goal.allowed(ritz.values, ritz.radius)
     level = ritz.values[k - 1] + allowed[k - 1]
-    clearance = xp.maximum(level - ritz.values, allowed)
-    gains = xp.where(clearance > 0, ritz.radius * (ritz.radius / clearance), 0)
+    clearance = jnp.maximum(level - ritz.values, allowed)
+    gains = jnp.where(clearance > 0, ritz.radius * (ritz.radius / clearance), 0)
 
     def complement(vector: PyTree) -> PyTree:
         return optax.tree.add(operator(vector), stacks.combine(gains * stacks.dots(errors, vector), errors))
@@ -81,16 +80,15 @@ def look_for_missed(operator: Operator, ritz: Ritz, errors: PyTree, k: int, goal
     def deflate(vector: PyTree) -> PyTree:
         return optax.tree.sub(vector, stacks.combine(stacks.dots(ritz.vectors, vector), ritz.vectors))
 
-    def undecided(check: Check) -> jax.Array:
-        decided = check.polynomials.crossed | check.polynomials.rule_out(size)
-        return ~decided & xp.isfinite(check.recurrence.beta) & (check.products < goal.max_products)
+    def undecided(check: _Check) -> jax.Array:
+        decided = check.polynomials.crossed | check.polynomials.rule_out(optax.tree.size(random))
+        return ~decided & jnp.isfinite(check.recurrence.beta) & (check.products < goal.max_products)
 
-    def step(check: Check) -> Check:
+    def step(check: _Check) -> _Check:
         # Σpⱼ(level)qⱼ, over the Lanczos vectors q, has a Rayleigh quotient above the level once a p is negative.
-        newest = optax.tree.scale(check.polynomials.newest, check.recurrence.vector)
-        now = lanczos.advance(complement, check.recurrence, deflate)
-        polynomials = check.polynomials.next(level, now.alpha, now.beta)
-        return Check(now, polynomials, optax.tree.add(check.direction, newest), check.products + 1)
+        direction = optax.tree.add_scale(check.direction, check.polynomials.newest, check.recurrence.vector)
+        now = check.recurrence.next(complement, deflate)
+        return _Check(now, check.polynomials.next(now.alpha, now.beta), direction, check.products + 1)
 
-    first = lanczos.begin(deflate(random))
-    return while_loop(undecided, step, Check(first, Polynomials.first(level), first.previous, np.int32(0)))
+    first = Recurrence.first(deflate(random))
+    return jax.lax.while_loop(undecided, step, _Check(first, Polynomials.first(level), first.previous, jnp.int32(0)))

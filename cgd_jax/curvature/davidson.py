@@ -19,10 +19,10 @@ from cgd_jax.curvature.basis import Basis, extend, rayleigh_ritz, residual_vecto
 from cgd_jax.curvature.lanczos import Goal
 from cgd_jax.curvature.products import Operator
 
-_PATIENCE = 30  # so many products without progress are never a stall
+_PATIENCE = 30  # Up to this many products without progress do not count as a stall.
 
 
-class Ritz(NamedTuple):
+class RitzPairs(NamedTuple):
     """Approximate eigenpairs, largest first, with the vectors in a stack."""
 
     values: jax.Array
@@ -52,7 +52,7 @@ class _Progress(NamedTuple):
     residual: jax.Array
 
 
-class _Search(NamedTuple):
+class _Iteration(NamedTuple):
     basis: Basis  # its unused rows hold the guesses that are still to come
     estimate: _Estimate
     candidate: PyTree  # the direction to add next
@@ -62,7 +62,7 @@ class _Search(NamedTuple):
 
 def refine(
     operator: Operator, start: PyTree, extra: PyTree, has_extra: jax.Array, k: int, goal: Goal, capacity: int
-) -> tuple[Ritz, PyTree]:
+) -> tuple[RitzPairs, PyTree]:
     """Refine the rows of `start`, and perhaps one `extra` guess, until the top `k` pairs converge or stall.
 
     Further rows are guard vectors, against an eigenvalue that is about to cross: each is refined until its
@@ -71,9 +71,10 @@ def refine(
     """
     block, size = stacks.count(start), optax.tree.size(extra)
     capacity = min(capacity, size)
+    keep = min(max(block, capacity // 2), capacity - 1)
 
-    def step(search: _Search) -> _Search:
-        search = _make_room(search, keep=min(max(block, capacity // 2), capacity - 1))
+    def step(search: _Iteration) -> _Iteration:
+        search = _make_room(search, keep)
         basis = extend(search.basis, operator, search.candidate, seed=search.products)
         search = search._replace(basis=basis, products=search.products + 1)
         # The basis is left out of the branches' results, because a `cond` would copy it.
@@ -84,45 +85,59 @@ def refine(
         )
         return search._replace(estimate=estimate, candidate=candidate, progress=progress)
 
-    def unfinished(search: _Search) -> jax.Array:
+    def unfinished(search: _Iteration) -> jax.Array:
         # Convergence may be slow but it is steady, so a wait as long as all the progress so far is a stall.
         patience = jnp.minimum(goal.max_products, 2 * search.progress.products + block + _PATIENCE)
         failed = search.estimate.failed | (search.products >= patience)
         return ~search.estimate.converged & ~failed & (search.basis.size < size)
 
-    basis, found, *_, products = jax.lax.while_loop(unfinished, step, _first_search(start, extra, capacity))
+    last = jax.lax.while_loop(unfinished, step, _first_search(start, extra, capacity))
+    found = last.estimate
     values, weights = found.values[:block], found.weights[:block]
-    ritz = Ritz(
-        values, stacks.combine(weights, basis.vectors), found.residuals, found.radius, found.converged, products
-    )
-    return ritz, residual_vectors(basis, values, weights, found.radius)
+    vectors = stacks.combine(weights, last.basis.vectors)
+    ritz = RitzPairs(values, vectors, found.residuals, found.radius, found.converged, last.products)
+    return ritz, residual_vectors(last.basis, values, weights, found.radius)
 
 
-def _first_search(start: PyTree, extra: PyTree, capacity: int) -> _Search:
+def _first_search(start: PyTree, extra: PyTree, capacity: int) -> _Iteration:
     start = jax.tree.map(lambda rows: jnp.where(jnp.isfinite(rows), rows, 0), start)
-    block, first, none = stacks.count(start), stacks.take(start, 0), jnp.int32(0)
+    block, first = stacks.count(start), stacks.take(start, 0)
     zeros = functools.partial(jnp.zeros, dtype=working_dtype(start))
-    rows, square, row = stacks.zeros(first, capacity), zeros((capacity, capacity)), zeros(capacity)
-    basis = Basis(stacks.put(stacks.put(rows, block, extra), 0, start), rows, square, none)
-    estimate = _Estimate(row, square, row, none, zeros(block), zeros(()), jnp.array(False), jnp.array(False))
-    return _Search(basis, estimate, first, _Progress(none, zeros(()), zeros(()) + jnp.inf), none)
+    none, no = jnp.int32(0), jnp.array(False)
+    empty = stacks.zeros(first, capacity)
+    guesses = stacks.put(stacks.put(empty, block, extra), 0, start)
+    basis = Basis(guesses, images=empty, projection=zeros((capacity, capacity)), size=none)
+    estimate = _Estimate(
+        values=zeros(capacity),
+        weights=zeros((capacity, capacity)),
+        earlier=zeros(capacity),
+        target=none,
+        residuals=zeros(block),
+        radius=zeros(()),
+        converged=no,
+        failed=no,
+    )
+    progress = _Progress(products=none, value=zeros(()), residual=zeros(()) + jnp.inf)
+    return _Iteration(basis, estimate, candidate=first, progress=progress, products=none)
 
 
-def _make_room(search: _Search, keep: int) -> _Search:
+def _make_room(search: _Iteration, keep: int) -> _Iteration:
     """Restart the basis if it is full."""
     last = search.estimate
-    capacity = len(last.values)
+    is_full = search.basis.size == len(last.values)
     shrink = functools.partial(restart, values=last.values, weights=last.weights, earlier=last.earlier, keep=keep)
-    basis = run_if(search.basis.size == capacity, shrink, search.basis)
-    weights = jnp.where(search.basis.size == capacity, jnp.eye(capacity, dtype=last.weights.dtype), last.weights)
+    basis = run_if(is_full, shrink, search.basis)
+    # After a restart, the Ritz vectors are the basis itself.
+    weights = jnp.where(is_full, jnp.eye(len(last.values), dtype=last.weights.dtype), last.weights)
     return search._replace(basis=basis, estimate=last._replace(weights=weights))
 
 
-def _assess(search: _Search, k: int, goal: Goal) -> tuple[_Estimate, PyTree, _Progress]:
-    """The Ritz pairs, the residual to add next, and the progress made."""
+def _assess(search: _Iteration, k: int, goal: Goal) -> tuple[_Estimate, PyTree, _Progress]:
+    """Find the Ritz pairs, the residual to add next, and the progress made."""
     last, block = search.estimate, len(search.estimate.residuals)
     values, weights = rayleigh_ritz(search.basis)
-    top, radius = values[:block], jnp.maximum(last.radius, jnp.max(jnp.abs(values)))
+    top = values[:block]
+    radius = jnp.maximum(last.radius, jnp.max(jnp.abs(values)))
     errors = residual_vectors(search.basis, top, weights[:block], radius)
     residuals = jnp.where(radius > 0, radius, 1) * jnp.sqrt(stacks.dots(errors, errors))
     allowed = goal.allowed(top, radius)
@@ -135,6 +150,7 @@ def _assess(search: _Search, k: int, goal: Goal) -> tuple[_Estimate, PyTree, _Pr
     converged = ~pending.any() & jnp.isfinite(residuals).all()
     estimate = _Estimate(values, weights, last.weights[last.target], target, residuals, radius, converged, failed)
 
-    then, now = search.progress, _Progress(search.products, top.sum(), jnp.sum(residuals, where=pending))
-    better = (now.value > then.value + allowed[:k].sum()) | (now.residual < 0.9 * then.residual)
-    return estimate, candidate, optax.tree.where(better, now, then)
+    now = _Progress(search.products, top.sum(), jnp.sum(residuals, where=pending))
+    has_risen = now.value > search.progress.value + allowed[:k].sum()
+    has_sharpened = now.residual < 0.9 * search.progress.residual
+    return estimate, candidate, optax.tree.where(has_risen | has_sharpened, now, search.progress)

@@ -13,14 +13,13 @@ from cgd_jax._core import PyTree, trees
 from cgd_jax._core.checks import as_count
 from cgd_jax._core.jax_internals import run_if
 from cgd_jax._core.precision import full_precision, widen, working_dtype
-from cgd_jax._core.tracing import Traced
-from cgd_jax.curvature import lanczos, stacks
+from cgd_jax.curvature import stacks
 from cgd_jax.curvature.certificate import top_pairs
-from cgd_jax.curvature.lanczos import Goal
-from cgd_jax.curvature.products import hessian_product, product_rounding, trace_loss
-from cgd_jax.curvature.solving import Plan, Problem, solve
+from cgd_jax.curvature.davidson import RitzPairs
+from cgd_jax.curvature.products import trace_loss
+from cgd_jax.curvature.solving import Eigenproblem, solve_pairs, solve_top_value
 from cgd_jax.curvature.spectrum import check_request, prefers_dense
-from cgd_jax.curvature.stacks import from_packed, on_packed, to_packed
+from cgd_jax.curvature.stacks import from_packed, to_packed
 from cgd_jax.run import LossFn, bind_named, real_params
 
 _GUARD_VECTORS = 2  # pairs followed below the k-th, so that one that crosses it is already known
@@ -49,27 +48,6 @@ class SharpnessState(NamedTuple):
     updates_seen: jax.Array
     guesses: tuple[tuple[PyTree, ...], ...]
     sharpness_error: jax.Array
-
-
-class _Settings(NamedTuple):
-    every: int
-    k: int
-    tol: float
-    max_hvps: int
-
-    @property
-    def sets_of_guesses(self) -> int:
-        if self.k == 1:
-            return 0  # ruling out a higher eigenvalue gives the top one too, and a warm start would not shorten it
-        # At the edge of stability the parameters alternate, so the best guess is from an even number of steps ago.
-        return 1 + self.every % 2
-
-
-class _Reading(NamedTuple):
-    values: jax.Array  # NaN unless it converged
-    radius: jax.Array
-    products: jax.Array
-    guesses: tuple[tuple[PyTree, ...], ...]
 
 
 def track_sharpness(
@@ -104,18 +82,14 @@ def track_sharpness(
     """
     every, k, max_hvps = as_count("every", every), as_count("k", k), as_count("max_hvps", max_hvps)
     check_request(math.inf, k, tol)
-    settings = _Settings(every, k, tol, max_hvps)
+    # Ruling out a higher eigenvalue gives the top one too, so for k = 1 a warm start would save nothing.
+    # At the edge of stability the parameters alternate, so the best guess is from an even number of steps ago.
+    sets_of_guesses = 0 if k == 1 else 1 + every % 2
 
     def init(params: PyTree) -> SharpnessState:
         # `optax.tree.map_params` passes a tree without leaves, and needs the same structure for it.
         check_request(sum(map(np.size, jax.tree.leaves(params))) or math.inf, k, tol)
-        dtype = working_dtype(params)
-        zeros = functools.partial(optax.tree.zeros_like, params, dtype)
-        guesses = tuple(tuple(zeros() for _ in range(k + _GUARD_VECTORS)) for _ in range(settings.sets_of_guesses))
-        nan = functools.partial(jnp.full, fill_value=jnp.nan, dtype=dtype)
-        return SharpnessState(
-            nan(()), nan(k), jnp.array(False), jnp.int32(0), jnp.int32(-1), jnp.int32(0), guesses, nan(())
-        )
+        return _before_any_reading(params, k, sets_of_guesses)
 
     def update(
         updates: PyTree, state: Any, params: PyTree = None, *, value_fn: LossFn | None = None, **extra: Any
@@ -128,54 +102,64 @@ def track_sharpness(
                 "track_sharpness(loss_fn=loss)."
             )
         params = real_params(params)
-        return updates, _advance(settings, trace_loss(bind_named(loss, extra), params), widen(params), state)
+        dense = prefers_dense(optax.tree.size(params), k)
+        problem = Eigenproblem(trace_loss(bind_named(loss, extra), params), widen(params), tol, k, max_hvps, dense)
+        return updates, _read_if_due(problem, state, every)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _advance(settings: _Settings, loss: Traced, params: PyTree, state: SharpnessState) -> SharpnessState:
-    # The readings are no part of the dynamics, so a step that contains them can still be differentiated.
-    loss, params, state = jax.lax.stop_gradient((loss, params, state))
-    read = functools.partial(_read, settings, loss, params)
+def _before_any_reading(params: PyTree, k: int, sets_of_guesses: int) -> SharpnessState:
+    dtype = working_dtype(params)
 
-    state = read(state) if settings.every == 1 else run_if(state.updates_seen % settings.every == 0, read, state)
+    def one_set() -> tuple[PyTree, ...]:
+        return tuple(optax.tree.zeros_like(params, dtype) for _ in range(k + _GUARD_VECTORS))
+
+    return SharpnessState(
+        sharpness=jnp.full((), jnp.nan, dtype),
+        eigenvalues=jnp.full(k, jnp.nan, dtype),
+        converged=jnp.array(False),
+        hvps=jnp.int32(0),
+        read_at=jnp.int32(-1),
+        updates_seen=jnp.int32(0),
+        guesses=tuple(one_set() for _ in range(sets_of_guesses)),
+        sharpness_error=jnp.full((), jnp.nan, dtype),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="every")
+def _read_if_due(problem: Eigenproblem, state: SharpnessState, every: int) -> SharpnessState:
+    # The readings are no part of the dynamics, so a step that contains them can still be differentiated.
+    problem, state = jax.lax.stop_gradient((problem, state))
+    read = functools.partial(_with_reading, problem)
+    with full_precision():
+        state = read(state) if every == 1 else run_if(state.updates_seen % every == 0, read, state)
     return state._replace(updates_seen=optax.safe_increment(state.updates_seen))
 
 
-def _read(settings: _Settings, loss: Traced, params: PyTree, state: SharpnessState) -> SharpnessState:
-    goal = Goal(settings.tol, product_rounding(loss, params), settings.max_hvps)
-    iterative = _by_davidson if state.guesses else _by_lanczos
-    method = _by_dense if prefers_dense(optax.tree.size(params), settings.k) else iterative
-    with full_precision():
-        reading = method(settings, loss, params, goal, state)
-        top = reading.values[0]
-        error = goal.allowed(top, reading.radius)
-    seen = state.updates_seen
-    return SharpnessState(top, reading.values, ~jnp.isnan(top), reading.products, seen, seen, reading.guesses, error)
-
-
-def _by_dense(settings: _Settings, loss: Traced, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
-    plan = Plan(of_hessian=True, k=settings.k, dense=True, max_products=goal.max_products)
-    ritz = solve(plan, Problem(loss, params, preconditioner=None, sign=1.0, tol=goal.tol), None)
-    return _Reading(jnp.where(ritz.converged, ritz.values, jnp.nan), ritz.radius, ritz.products, state.guesses)
-
-
-def _by_lanczos(settings: _Settings, loss: Traced, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
-    top = lanczos.top_eigenvalue(
-        on_packed(hessian_product(loss, params), params), to_packed(params), goal, state.updates_seen
+def _with_reading(problem: Eigenproblem, state: SharpnessState) -> SharpnessState:
+    if problem.dense or state.guesses:
+        found, state = (solve_pairs(problem, None), state) if problem.dense else _refine_guesses(problem, state)
+        values = jnp.where(found.converged, found.values[: problem.k], jnp.nan)
+    else:
+        found = solve_top_value(problem, problem.tol, seed=state.updates_seen)
+        values = found.value[None]
+    return state._replace(
+        sharpness=values[0],
+        eigenvalues=values,
+        converged=~jnp.isnan(values[0]),
+        hvps=found.products,
+        read_at=state.updates_seen,
+        sharpness_error=problem.goal.allowed(values[0], found.radius),
     )
-    return _Reading(top.value[None], top.radius, top.products, state.guesses)
 
 
-def _by_davidson(settings: _Settings, loss: Traced, params: PyTree, goal: Goal, state: SharpnessState) -> _Reading:
-    """Refine the older guesses at these parameters."""
+def _refine_guesses(problem: Eigenproblem, state: SharpnessState) -> tuple[RitzPairs, SharpnessState]:
+    """Refine the older set of guesses at these parameters. It then becomes the newer set."""
     older, *newer = state.guesses
-    start = jax.tree.map(
-        lambda leaf, *rows: trees.sharded_like(jnp.stack(rows), leaf), to_packed(params), *map(to_packed, older)
-    )
-    operator = on_packed(hessian_product(loss, params), params)
-    ritz = top_pairs(operator, start, settings.k, goal, capacity=2 * len(older), seed=state.updates_seen)
+    start = jax.tree.map(lambda *rows: jnp.stack(rows), *map(to_packed, older))
+    start = jax.tree.map(trees.sharded_like, start, to_packed(problem.params))
+    capacity = 2 * len(older)
+    ritz = top_pairs(problem.operator(), start, problem.k, problem.goal, capacity, seed=state.updates_seen)
     newest = tuple(from_packed(stacks.take(ritz.vectors, row), like) for row, like in enumerate(older))
-    values = jnp.where(ritz.converged, ritz.values[: settings.k], jnp.nan)
-    return _Reading(values, ritz.radius, ritz.products, (*newer, newest))
+    return ritz, state._replace(guesses=(*newer, newest))

@@ -36,7 +36,7 @@ def hessian_operator(loss_fn: LossFn, params: PyTree) -> Operator:
     """
     params = real_params(params)
     loss, params = trace_loss(loss_fn, params), widen(params)
-    return jax.tree_util.Partial(_apply, _linearize(loss, params), params)
+    return jax.tree_util.Partial(_checked_product, _linearize(loss, params), params)
 
 
 def gauss_newton_operator(
@@ -53,7 +53,7 @@ def gauss_newton_operator(
     For softmax cross-entropy it is the Fisher matrix.
 
     Args:
-        model_fn: `model_fn(params)` returns the outputs, as any pytree.
+        model_fn: `model_fn(params)` returns the outputs, as any pytree. Its integer leaves, such as labels, are fixed.
         output_loss: `output_loss(outputs)` returns a real scalar.
         params: Any pytree of real floating-point arrays. Half precision is widened to float32.
         data: As for `dataset_loss`. The calls are then `model_fn(params, batch)` and `output_loss(outputs, batch)`.
@@ -73,9 +73,8 @@ def gauss_newton_operator(
         origin = optax.tree.cast_like(params, x)
         return _linearized(lambda x: model_fn(x, *batch), lambda y: output_loss(y, *batch), origin, x)
 
-    return hessian_operator(
-        linearized_loss if batch_size is None else dataset_loss(linearized_loss, data, batch_size), params
-    )
+    loss_fn = linearized_loss if batch_size is None else dataset_loss(linearized_loss, data, batch_size)
+    return hessian_operator(loss_fn, params)
 
 
 def trace_operator(matvec: Operator, like: PyTree) -> tuple[Traced, PyTree]:
@@ -94,19 +93,34 @@ def _concrete(leaf: Any) -> Any:
 
 def _linearized(model: Operator, output_loss: LossFn, origin: PyTree, x: PyTree) -> jax.Array:
     """A function of x whose Hessian at `origin` is the Gauss-Newton matrix."""
-    outputs, push_forward = jax.linearize(model, origin)
+
+    def floats_of_model(x: PyTree) -> tuple[PyTree, PyTree]:
+        outputs = model(x)
+        return jax.tree.map(lambda leaf: leaf if _has_derivative(leaf) else None, outputs), outputs
+
+    floats, push_forward, outputs = jax.linearize(floats_of_model, origin, has_aux=True)
+
+    def loss_of(floats: PyTree) -> jax.Array:
+        return output_loss(jax.tree.map(lambda old, new: old if new is None else new, outputs, floats))
+
     if not lacks_forward_mode(push_forward, origin):
-        return output_loss(optax.tree.add(outputs, push_forward(optax.tree.sub(x, origin))))
+        return loss_of(optax.tree.add(floats, push_forward(optax.tree.sub(x, origin))))
     # The model's curvature enters through the loss's slope, so taking the slope away removes it too.
-    outputs, slope = model(x), jax.grad(output_loss)(outputs)
-    return output_loss(outputs) - trees.dot(slope, outputs)
+    slope = jax.grad(loss_of)(floats)
+    moved, _ = floats_of_model(x)
+    return loss_of(moved) - trees.dot(slope, moved)
+
+
+def _has_derivative(output: Any) -> bool:
+    """Labels, masks and random keys have none."""
+    return jnp.issubdtype(jnp.result_type(output), jnp.inexact)
 
 
 _linearize = jax.jit(hessian_product)
 
 
 @jax.jit
-def _apply(product: Operator, params: PyTree, vector: PyTree) -> PyTree:
+def _checked_product(product: Operator, params: PyTree, vector: PyTree) -> PyTree:
     check_like("vector", vector, params)
     with full_precision():
         return product(optax.tree.cast_like(vector, params))

@@ -1,6 +1,7 @@
 """A loss as the solvers take it: traced, with its Hessian-vector products and their rounding error."""
 
-from collections.abc import Callable, Hashable
+import contextlib
+from collections.abc import Callable, Generator, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from cgd_jax._core.precision import full_precision, widen, working_dtype
 from cgd_jax._core.tracing import Traced, trace_differentiable
 from cgd_jax.run import LossFn, real_params, scalar_loss
 
-NOT_FINITE = "a product was not finite, as where the loss or its first two derivatives are not"
+NON_FINITE_PRODUCT = "a product was not finite, as where the loss or its first two derivatives are not"
 
 Operator = Callable[[PyTree], PyTree]
 
@@ -68,10 +69,11 @@ def hessian_product(loss: Traced, params: PyTree) -> Operator:
         (grad,) = pull_back(jnp.where(defined, jnp.ones_like(value), jnp.nan))
         return jax.lax.pmean(grad, axes)
 
-    with full_precision():
+    with full_precision(), _explaining_a_missing_derivative(loss, params):
         linear = jax.linearize(gradient, params)[1]
         if loss.has_custom_derivative and lacks_forward_mode(linear, params):
-            return jax.tree_util.Partial(_only_output, jax.vjp(gradient, params)[1])
+            linear = jax.tree_util.Partial(_only_output, jax.vjp(gradient, params)[1])
+            jax.eval_shape(linear, params)  # If the transpose cannot be run either, the error must arise here.
     return linear
 
 
@@ -102,10 +104,24 @@ def with_true_second_derivative(loss_fn: LossFn, *, straight_through: bool = Fal
     return loss
 
 
-def warn_if_nan(name: str, value: jax.Array, reason: Callable[[], str] = lambda: NOT_FINITE) -> None:
+def warn_if_nan(name: str, value: PyTree, reason: Callable[[], str] = lambda: NON_FINITE_PRODUCT) -> None:
     """Warn if `value` holds a NaN. Under `jit` or `vmap` that is not known yet."""
-    if not is_traced(value) and np.isnan(np.asarray(value)).any():
+    if not is_traced(value) and any(np.isnan(leaf).any() for leaf in jax.tree.leaves(value)):
         warn_inconclusive(f"{name} is NaN: {reason()}.")
+
+
+@contextlib.contextmanager
+def _explaining_a_missing_derivative(loss: Traced, params: PyTree) -> Generator[None]:
+    try:
+        yield
+    except Exception as error:  # JAX has no class of its own for this. For a Pallas kernel it fails an assertion.
+        jax.eval_shape(jax.grad(loss), params)  # If there is no gradient either, JAX's own error names the cause.
+        raise TypeError(
+            "The loss has a gradient, but JAX cannot take its second derivative. The usual cause is a fused kernel "
+            "or a callback under custom_vjp, such as flash attention. Measure the curvature on the same model in "
+            'plain JAX operations, as with jax.nn.dot_product_attention(..., implementation="xla"). '
+            f"JAX raised {type(error).__name__}: {error}"
+        ) from error
 
 
 def _only_output(pull_back: Callable[[PyTree], tuple[PyTree]], vector: PyTree) -> PyTree:
@@ -131,4 +147,5 @@ def _same_on_all_devices(params: PyTree, axes: tuple[Hashable, ...]) -> jax.Arra
     if not axes:
         return True
     params = jax.lax.stop_gradient(params)
-    return trees.largest(optax.tree.sub(jax.lax.pmax(params, axes), jax.lax.pmin(params, axes))) == 0
+    spread = optax.tree.sub(jax.lax.pmax(params, axes), jax.lax.pmin(params, axes))
+    return trees.largest(spread) == 0

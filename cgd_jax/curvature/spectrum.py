@@ -10,12 +10,12 @@ from cgd_jax._core import PyTree
 from cgd_jax._core.checks import as_count, check_choice, check_like, shape_difference
 from cgd_jax._core.precision import widen
 from cgd_jax._core.tracing import Traced
-from cgd_jax.curvature.davidson import Ritz
+from cgd_jax.curvature.davidson import RitzPairs
 from cgd_jax.curvature.dense import check_dense_fits
 from cgd_jax.curvature.lanczos import TopValue
 from cgd_jax.curvature.operators import trace_operator
-from cgd_jax.curvature.products import NOT_FINITE, Operator, trace_loss, warn_if_nan
-from cgd_jax.curvature.solving import Plan, Problem, first_guesses, solve, solve_on_host, top_if_converged, top_value
+from cgd_jax.curvature.products import NON_FINITE_PRODUCT, Operator, trace_loss, warn_if_nan
+from cgd_jax.curvature.solving import Eigenproblem, first_guesses, solve_pairs, solve_top_value, top_if_converged
 from cgd_jax.run import LossFn, real_params
 
 # Up to here the whole matrix takes no more products than an iteration would, and compiles sooner.
@@ -86,7 +86,8 @@ def eigenpairs(
     """
     params = real_params(params)
     options = {"which": which, "method": method, "tol": tol, "max_hvps": max_hvps, "preconditioner": preconditioner}
-    return _pairs(*_request(trace_loss(loss_fn, params), widen(params), k, of_hessian=True, **options), start)
+    problem = _checked_problem(trace_loss(loss_fn, params), widen(params), k, of_hessian=True, **options)
+    return _as_eigenpairs(_pairs_from(start, problem))
 
 
 def operator_eigenpairs(
@@ -114,7 +115,9 @@ def operator_eigenpairs(
         >>> pairs.values.round(2).tolist()
         [99.0, 98.0]
     """
-    return _pairs(*_request(*trace_operator(matvec, like), k, of_hessian=False, which=which, **options), start)
+    operator, like = trace_operator(matvec, like)
+    problem = _checked_problem(operator, like, k, of_hessian=False, which=which, **options)
+    return _as_eigenpairs(_pairs_from(start, problem))
 
 
 def sharpness(loss_fn: LossFn, params: PyTree, *, start: PyTree = None, **options: Any) -> jax.Array:
@@ -137,15 +140,14 @@ def sharpness(loss_fn: LossFn, params: PyTree, *, start: PyTree = None, **option
         3.0000
     """
     params = real_params(params)
-    plan, problem = _request(trace_loss(loss_fn, params), widen(params), 1, of_hessian=True, which="largest", **options)
-    bound = options.get("tol") or _SHARPNESS_TOL_FACTOR * problem.tol
-    if plan.dense or start is not None:
-        top = top_if_converged(_solve(plan, problem, start))
-    elif ritz := solve_on_host(plan, problem, bound):
-        return jax.device_put(ritz.values[0])
+    loss = trace_loss(loss_fn, params)
+    problem = _checked_problem(loss, widen(params), 1, of_hessian=True, which="largest", **options)
+    if problem.dense or start is not None:
+        top = top_if_converged(_pairs_from(start, problem))
     else:
-        top = top_value(plan, problem, bound)
-    warn_if_nan("The sharpness", top.value, lambda: _why_unconverged(top, None if plan.dense else plan.max_products))
+        bound = options.get("tol") or _SHARPNESS_TOL_FACTOR * problem.tol
+        top = solve_top_value(problem, bound, seed=0)
+    warn_if_nan("The sharpness", top.value, lambda: _why_unconverged(top, problem))
     return top.value
 
 
@@ -162,7 +164,7 @@ def prefers_dense(size: int, k: int) -> bool:
     return size <= max(DENSE_UP_TO, 4 * k)
 
 
-def _request(
+def _checked_problem(
     function: Traced,
     params: PyTree,
     k: int,
@@ -173,7 +175,7 @@ def _request(
     tol: float | None = None,
     max_hvps: int = _MAX_HVPS,
     preconditioner: PyTree = None,
-) -> tuple[Plan, Problem]:
+) -> Eigenproblem:
     size, k, max_hvps = optax.tree.size(params), as_count("k", k), as_count("max_hvps", max_hvps)
     check_request(size, k, tol)
     check_choice("which", which, ("largest", "smallest"))
@@ -183,29 +185,28 @@ def _request(
     dense = prefers_dense(size, k) if method == "auto" else method == "dense"
     if dense:
         check_dense_fits(params)
-    tol = tol or (1e-4 if any(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params)) else 1e-6)
+    has_float32 = any(leaf.dtype == jnp.float32 for leaf in jax.tree.leaves(params))
+    tol = float(tol or (1e-4 if has_float32 else 1e-6))
     sign = 1.0 if which == "largest" else -1.0
-    return Plan(of_hessian, k, dense, max_hvps), Problem(function, params, preconditioner, sign, float(tol))
+    return Eigenproblem(function, params, tol, k, max_hvps, dense, of_hessian, preconditioner, sign)
 
 
-def _pairs(plan: Plan, problem: Problem, start: PyTree) -> Eigenpairs:
-    on_host = solve_on_host(plan, problem, problem.tol) if start is None else None
-    ritz = jax.device_put(on_host) if on_host else _solve(plan, problem, start)
-    return Eigenpairs(ritz.values, ritz.vectors, ritz.residuals, ritz.converged, ritz.products)
-
-
-def _solve(plan: Plan, problem: Problem, start: PyTree) -> Ritz:
+def _pairs_from(start: PyTree, problem: Eigenproblem) -> RitzPairs:
     stacked = start is not None and bool(shape_difference(start, problem.params))
     if stacked:
         check_like("start", start, problem.params, leading_axes=1)
-    return solve(plan, problem, None if plan.dense else first_guesses(problem.params, plan.k, start, stacked))
+    guesses = None if problem.dense else first_guesses(problem.params, problem.k, start, stacked)
+    return solve_pairs(problem, guesses)
 
 
-def _why_unconverged(top: TopValue, max_products: int | None) -> str:
-    """Why a solver with this budget, if it had one, gave up."""
+def _as_eigenpairs(ritz: RitzPairs) -> Eigenpairs:
+    return Eigenpairs(ritz.values, ritz.vectors, ritz.residuals, ritz.converged, hvps=ritz.products)
+
+
+def _why_unconverged(top: TopValue, problem: Eigenproblem) -> str:
     if not jnp.isfinite(top.radius):
-        return NOT_FINITE
-    if max_products is not None and int(top.products) + 2 >= max_products:  # Davidson needs two to go on
+        return NON_FINITE_PRODUCT
+    if not problem.dense and int(top.products) + 2 >= problem.max_products:  # Davidson needs two to go on.
         return f"it had not converged after {top.products} Hessian-vector products. Raise max_hvps, or tol"
     return (
         "the Hessian-vector products are not those of a symmetric matrix. A custom derivative or a stop_gradient "

@@ -16,21 +16,20 @@ from cgd_jax._core import PyTree, trees
 from cgd_jax._core.jax_internals import computed_once
 from cgd_jax._core.precision import working_dtype
 from cgd_jax._core.trees import flatten, unflatten
-from cgd_jax.curvature.numpy_or_jax import namespace
 from cgd_jax.curvature.products import Operator
 
 # Every operation on a leaf is a kernel to compile and to launch. Up to this mean size, that costs more than a copy.
 _FLAT_UP_TO = 2**15
 
 
-def is_flat(like: PyTree, flat_up_to: float = _FLAT_UP_TO) -> bool:
-    """Is it packed as one array? Never with several devices: a tracer does not show an automatic mesh's shards."""
+def _is_flat(like: PyTree, flat_up_to: float = _FLAT_UP_TO) -> bool:
+    """Is it packed as one array? With several devices it never is, since a tracer may not show its shards."""
     return optax.tree.size(like) <= flat_up_to * len(jax.tree.leaves(like)) and jax.device_count() == 1
 
 
 def to_packed(tree: PyTree, flat_up_to: float = _FLAT_UP_TO) -> PyTree:
     """`tree` as the solvers hold it."""
-    return flatten(tree) if is_flat(tree, flat_up_to) else optax.tree.cast(tree, working_dtype(tree))
+    return flatten(tree) if _is_flat(tree, flat_up_to) else optax.tree.cast(tree, working_dtype(tree))
 
 
 def from_packed(packed: PyTree, like: PyTree) -> PyTree:
@@ -75,7 +74,7 @@ def put(stack: PyTree, first: jax.Array | int, rows: PyTree) -> PyTree:
 def dots(stack: PyTree, other: PyTree) -> jax.Array:
     """Each row's inner product with a vector, or with the same row of another stack.
 
-    Not as a matrix product, whose long sums lose most of float32's digits on a CPU.
+    A matrix product would not serve, because its long sums lose most of float32's digits on a CPU.
     """
     parts = jax.tree.map(lambda rows, x: (rows * x).sum(axis=tuple(range(1, rows.ndim))), stack, other)
     total: Any = jax.tree.reduce(operator.add, parts)
@@ -84,5 +83,4 @@ def dots(stack: PyTree, other: PyTree) -> jax.Array:
 
 def combine(weights: jax.Array, stack: PyTree) -> PyTree:
     """`weights @ stack`: a vector for 1-D weights, and a stack for 2-D ones."""
-    formula = "i,i...->..." if weights.ndim == 1 else "ji,i...->j..."  # NumPy's `einsum` starts no BLAS threads
-    return jax.tree.map(lambda rows: namespace(rows).einsum(formula, weights, rows), stack)
+    return jax.tree.map(lambda rows: jnp.tensordot(weights, rows, axes=1), stack)

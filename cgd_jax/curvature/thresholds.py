@@ -46,7 +46,12 @@ def stability_threshold(
         raise ValueError(f"learning_rate must be a positive number or array, got {learning_rate}.")
     if not is_traced(beta) and not np.all((beta >= 0) & (beta < 1)):
         raise ValueError(f"momentum must be at least 0 and below 1, got {beta}.")
-    decay = 0.0 if optimizer != "adamw" else 1e-4 if weight_decay is None else weight_decay
+    if weight_decay is None:
+        weight_decay = 1e-4 if optimizer == "adamw" else 0.0
     # At the threshold the gradient changes sign at every step. This is the momentum's gain on such a signal.
-    gain = (1 - beta if averaged else 1) * (1 + 2 * beta if nesterov else 1) / (1 + beta)
-    return (2 / learning_rate - decay) / gain
+    gain = 1 / (1 + beta)
+    if averaged:
+        gain = gain * (1 - beta)
+    if nesterov:
+        gain = gain * (1 + 2 * beta)
+    return (2 / learning_rate - weight_decay) / gain

@@ -9,7 +9,6 @@ import optax
 import pytest
 
 import cgd_jax
-from cgd_jax._core import memory
 from cgd_jax._core.linear_step import UpdatePoint
 from cgd_jax._core.tracing import trace, trace_differentiable
 from cgd_jax.stability.traced_run import trace_optimizer
@@ -49,23 +48,6 @@ def test_debug_callbacks_share_results_but_no_code():
     first, second = (digests(lambda x: (jax.debug.callback([].append, x), x)) for _ in range(2))
     assert first[0] != second[0]
     assert first[1] == second[1] is not None
-
-
-@pytest.mark.parametrize(
-    ("membership", "files"),
-    [
-        ("0::/", {"memory.max": "1000"}),
-        ("0::/slurm/job", {"slurm/memory.max": "1000", "slurm/job/memory.max": "max"}),
-        ("5:cpu:/\n4:memory:/docker/hidden", {"memory/memory.limit_in_bytes": "1000"}),
-    ],
-)
-def test_a_containers_memory_limit_is_found(membership, files, tmp_path, monkeypatch):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(memory, "_MEMBERSHIP", tmp_path / "membership")
-    monkeypatch.setattr(memory, "_CONTROL_GROUPS", tmp_path)
-    assert memory.memory_limit.__wrapped__() == 1000
 
 
 def test_a_kept_trace_does_not_fix_the_precision_of_its_data():

@@ -5,21 +5,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from curvature_problems import N, flat, network, quadratic, quadratic_form
+from curvature_problems import N, assert_close, flat, network, quadratic, quadratic_form
 from jax.flatten_util import ravel_pytree
 
 import cgd_jax
 from cgd_jax import InconclusiveWarning, problems
-from cgd_jax.curvature import dense, solving
+from cgd_jax._core import trees
+from cgd_jax.curvature import dense, lanczos
 
 both_paths = pytest.mark.parametrize("method", ["dense", "matrix_free"])
-every_path = pytest.mark.parametrize("path", ["dense", "host", "compiled", "davidson"])
+every_path = pytest.mark.parametrize("path", ["dense", "lanczos", "davidson"])
 
 
 def top(path, loss, x, **options):
-    """The sharpness by each of the routes to it."""
-    if path == "compiled":  # a tracer sends the call there, and unlike under `jit` its program is shared
-        return jax.vmap(lambda x: cgd_jax.sharpness(loss, x, method="matrix_free", **options))(x[None])[0]
+    """The sharpness by each of the solvers. A `start` of zeros is a random one."""
     start = jnp.zeros_like(x) if path == "davidson" else None
     return cgd_jax.sharpness(loss, x, method="dense" if path == "dense" else "matrix_free", start=start, **options)
 
@@ -60,20 +59,14 @@ def test_tiny_problems_are_exact(n, path):
     assert top(path, *quadratic([-2.0, 3.0][:n], n=n)) == pytest.approx([-2, 3][n - 1], 1e-6)
 
 
-def pairs_by(path, loss, x, k=1, **options):
-    """Eigenpairs by each of the routes to them. A `start` of zeros is a random one, for the compiled solver."""
-    start = jnp.zeros_like(x) if path == "davidson" else None
-    return cgd_jax.eigenpairs(loss, x, k, method="dense" if path == "dense" else "matrix_free", start=start, **options)
-
-
-@pytest.mark.parametrize("path", ["dense", "host", "davidson"])
-def test_repeated_eigenvalues_count_at_either_end(path):
+@both_paths
+def test_repeated_eigenvalues_count_at_either_end(method):
     loss, x = quadratic([3, 3, 3, -4, -4], np.linspace(-1, 1, N - 5))
     for which, expected in [("largest", [3, 3, 3]), ("smallest", [-4, -4, -1])]:
-        pairs = pairs_by(path, loss, x, 3, which=which)
+        pairs = cgd_jax.eigenpairs(loss, x, 3, which=which, method=method)
         assert pairs.converged
-        np.testing.assert_allclose(pairs.values, expected, rtol=1e-5)
-        np.testing.assert_allclose(np.asarray(pairs.vectors) @ np.asarray(pairs.vectors).T, np.eye(3), atol=1e-5)
+        assert_close(pairs.values, expected, rtol=1e-5)
+        assert_close(np.asarray(pairs.vectors) @ np.asarray(pairs.vectors).T, np.eye(3), atol=1e-5)
 
 
 @pytest.mark.parametrize("second", [0.5, 0.999])
@@ -91,21 +84,20 @@ def test_a_good_start_saves_products():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("paths", [("host", "host"), ("davidson", "compiled")], ids=["host", "compiled"])
-def test_random_spectra_match_numpy(paths, dtype):
+def test_random_spectra_match_numpy(dtype):
     rng = np.random.default_rng(0)
     for _ in range(6):
         rotation = np.linalg.qr(rng.normal(size=(N, N)))[0]
         spectrum = np.sort(rng.standard_t(rng.uniform(2, 20), N).round(rng.integers(0, 4)) + rng.normal())[::-1]
         matrix = rotation * spectrum @ rotation.T
-        pairs = pairs_by(paths[0], *quadratic_form(matrix), k=3)
+        pairs = cgd_jax.eigenpairs(*quadratic_form(matrix), k=3)
         assert pairs.converged and pairs.values.dtype == dtype
-        np.testing.assert_allclose(pairs.values, spectrum[:3], rtol=1e-4 if dtype is np.float32 else 1e-8)
-        found = top(paths[1], *quadratic_form(matrix))
+        assert_close(pairs.values, spectrum[:3], rtol=1e-4 if dtype is np.float32 else 1e-8)
+        found = cgd_jax.sharpness(*quadratic_form(matrix))
         assert found == pytest.approx(spectrum[0], rel=1e-4 if dtype is np.float32 else 1e-8)
         vectors, values = np.asarray(pairs.vectors, float), np.asarray(pairs.values)
         true_residuals = np.linalg.norm(vectors @ matrix - values[:, None] * vectors, axis=1)
-        np.testing.assert_allclose(pairs.residuals, true_residuals, atol=50 * np.finfo(dtype).eps * abs(spectrum).max())
+        assert_close(pairs.residuals, true_residuals, atol=50 * np.finfo(dtype).eps * abs(spectrum).max())
 
 
 @pytest.mark.full
@@ -116,7 +108,8 @@ def test_running_out_of_products_is_reported():
     with pytest.warns(InconclusiveWarning, match="after 8 Hessian-vector products. Raise max_hvps"):
         assert np.isnan(cgd_jax.sharpness(loss, x, max_hvps=8))
     # An exact eigenvector is not enough, if no products are left to show that it is the top one.
-    assert not cgd_jax.eigenpairs(loss, x, max_hvps=8, start=jnp.eye(N)[-2]).converged
+    second = cgd_jax.eigenpairs(loss, x, max_hvps=8, start=jnp.eye(N)[-2])
+    assert not second.converged and second.values[0] == pytest.approx(1 - 1 / (N - 1))
 
 
 @every_path
@@ -125,7 +118,7 @@ def test_undefined_curvature_is_nan(path, recwarn):
     loss, x = quadratic([], 1.0)
     assert np.isnan(top(path, loss, x.at[0].set(jnp.nan)))
     assert np.isnan(top(path, lambda w: jnp.linalg.norm(w) ** 2, jnp.zeros(2)))
-    assert ["not finite" in str(each.message) for each in recwarn] == [True] * 2 * (path != "compiled")
+    assert ["not finite" in str(each.message) for each in recwarn] == [True] * 2
 
 
 def test_other_results_without_a_flag_warn_once_of_a_nan(recwarn):
@@ -134,18 +127,43 @@ def test_other_results_without_a_flag_warn_once_of_a_nan(recwarn):
     assert not cgd_jax.eigenpairs(loss, x).converged and not recwarn
     assert np.isnan(cgd_jax.hessian(loss, x)).all() and np.isnan(cgd_jax.estimate_trace(matvec, x, key=key).value)
     assert np.isnan(cgd_jax.spectral_density(matvec, x, key=key).nodes).all()
-    assert [(each.category, each.filename) for each in recwarn] == [(InconclusiveWarning, __file__)] * 3
+    assert np.isnan(cgd_jax.estimate_diagonal(matvec, x, key=key).value).all()
+    assert [(each.category, each.filename) for each in recwarn] == [(InconclusiveWarning, __file__)] * 4
 
 
-def test_a_small_call_outside_jit_compiles_no_solver_and_still_finds_a_repeated_eigenvalue():
-    programs = lambda: solving.solve._cache_size() + solving.top_value._cache_size()
-    loss, x, before = *quadratic([3, 2], np.linspace(0, 1, 97), n=99), programs()
-    pairs = cgd_jax.eigenpairs(loss, x, k=2)
-    np.testing.assert_allclose([*pairs.values, cgd_jax.sharpness(loss, x)], [3, 2, 3], rtol=1e-5)
-    assert programs() == before and all(isinstance(leaf, jax.Array) for leaf in pairs)
-    # Krylov spaces hold one vector of each eigenvalue, so ARPACK alone can give 3, 2.9.
-    repeated = cgd_jax.eigenpairs(*quadratic([3, 3, 2.9], np.linspace(0, 0.01, N - 3)), k=2)
-    np.testing.assert_allclose(repeated.values, 3, rtol=1e-5)
+@pytest.mark.full
+def test_a_call_gives_the_same_with_and_without_jit():
+    loss, x = quadratic([3, 3, 2.9], np.linspace(0, 0.01, N - 3))
+    read = lambda x: (cgd_jax.sharpness(loss, x), cgd_jax.eigenpairs(loss, x, k=2))
+    for sharpness, pairs in read(x), jax.jit(read)(x):
+        assert_close([sharpness, *pairs.values], 3, rtol=1e-5)
+        assert pairs.hvps == read(x)[1].hvps
+
+
+def test_lanczos_goes_over_its_earlier_steps_only_a_few_times(monkeypatch):
+    """On a GPU, each turn of a loop of unknown length waits for the host."""
+    turns, take_turn = [], lanczos.Polynomials.next
+
+    def counted(*args):
+        jax.debug.callback(lambda: turns.append(1))
+        return take_turn(*args)
+
+    monkeypatch.setattr(lanczos.Polynomials, "next", counted)
+    crowded, goal = jnp.linspace(0, 1, 2000), lanczos.Goal(tol=1e-3, rounding=4e-6, max_products=1000)
+    found = lanczos.top_eigenvalue(lambda vector: crowded * vector, crowded, goal, seed=0)
+    jax.effects_barrier()
+    assert found.value == pytest.approx(1, rel=1e-4)
+    assert 100 < found.products < len(turns) < 5 * found.products
+
+
+def test_an_eigenvalue_that_the_start_barely_touches_overtakes_the_upper_bound():
+    """The start's part along it is so small that the first products rule it out."""
+    start = np.asarray(trees.random_like(jnp.ones(N)), float)
+    start, direction = start / np.linalg.norm(start), np.eye(N)[0]
+    direction += (1e-6 - direction @ start) * start
+    rest = np.eye(N) - np.outer(direction, direction) / (direction @ direction)
+    matrix = rest @ np.diag(np.linspace(0, 1, N)) @ rest + 3 * (np.eye(N) - rest)
+    assert cgd_jax.sharpness(*quadratic_form(matrix)) == pytest.approx(3, rel=1e-5)
 
 
 @every_path
@@ -154,7 +172,7 @@ def test_a_gradient_whose_jacobian_is_not_symmetric_has_no_sharpness(path, recwa
     loss = jax.custom_jvp(lambda x: x @ x)
     loss.defjvps(lambda tangent, _, x: tangent @ (matrix @ x))
     assert np.isnan(top(path, loss, jnp.ones(N)))
-    assert ["symmetric" in str(each.message) for each in recwarn] == [True] * (path != "compiled")
+    assert ["symmetric" in str(each.message) for each in recwarn] == [True]
 
 
 @pytest.mark.full
@@ -181,7 +199,7 @@ def test_the_gradient_of_the_sharpness_in_parameters_and_in_data(size, dtype):
     read = lambda x, data: cgd_jax.sharpness(lambda x: jnp.sum((data @ x) ** 4) / 12, x)
     exact = lambda x, data: jnp.linalg.eigvalsh(data.T * (data @ x) ** 2 @ data)[-1]
     found, expected = (jax.jit(jax.value_and_grad(f, (0, 1)))(x, data) for f in (read, exact))
-    np.testing.assert_allclose(flat(found), flat(expected), atol=(1e-3 if dtype is np.float32 else 1e-5) * expected[0])
+    assert_close(flat(found), flat(expected), atol=(1e-3 if dtype is np.float32 else 1e-5) * expected[0])
 
 
 @pytest.mark.full
@@ -189,7 +207,7 @@ def test_iterated_eigenvalues_have_derivatives_and_their_vectors_say_that_they_h
     x = jnp.linspace(0, 1, N).at[:2].set(jnp.array([3.0, 2.0]))
     pairs = lambda x: cgd_jax.eigenpairs(lambda x: -jnp.sum(x**4) / 12, x, k=2, which="smallest")[:2]
     values, vectors = jax.jvp(pairs, (x,), (jnp.ones(N),))[1]
-    np.testing.assert_allclose(values, [-6, -4], rtol=1e-4)
+    assert_close(values, [-6, -4], rtol=1e-4)
     assert np.isnan(vectors).all()
 
 
@@ -197,7 +215,9 @@ def test_iterated_eigenvalues_have_derivatives_and_their_vectors_say_that_they_h
 def test_jit_and_vmap_over_data_and_parameters(method):
     read = lambda a, x: cgd_jax.sharpness(lambda x: a * jnp.sum(x**4) / 12, x, method=method)
     points = jnp.outer(jnp.array([1.0, 2.0, jnp.nan]), jnp.linspace(0, 1, 30))
-    np.testing.assert_allclose(jax.jit(jax.vmap(read))(jnp.array([1.0, 3.0, 1.0]), points), [1, 12, np.nan], 1e-5)
+    found = jax.jit(jax.vmap(read))(jnp.array([1.0, 3.0, 1.0]), points)
+    assert_close(found[:2], [1, 12], rtol=1e-5)
+    assert np.isnan(found[2])
 
 
 @pytest.mark.full
@@ -205,14 +225,14 @@ def test_a_networks_pairs_are_pytrees_that_match_the_dense_hessian(monkeypatch):
     loss, params = network([6, 10, 3], 32, jax.nn.relu, problems.cross_entropy)
     matrix = np.asarray(cgd_jax.hessian(loss, params))
     pairs = cgd_jax.eigenpairs(loss, params, k=2)
-    np.testing.assert_allclose(pairs.values, np.linalg.eigvalsh(matrix)[:-3:-1], rtol=1e-5)
+    assert_close(pairs.values, np.linalg.eigvalsh(matrix)[:-3:-1], rtol=1e-5)
     assert pairs.vectors[0]["w"].shape == (2, 6, 10)
     first = flat(jax.tree.map(lambda leaf: leaf[0], pairs.vectors))
-    np.testing.assert_allclose(matrix @ first, pairs.values[0] * first, atol=2e-4)
+    assert_close(matrix @ first, pairs.values[0] * first, atol=2e-4)
 
     monkeypatch.setattr(dense, "_BYTES_IN_FLIGHT", 2**17)
     in_blocks = cgd_jax.hessian(lambda p: 2 * loss(p), params)
-    np.testing.assert_allclose(in_blocks, 2 * matrix, atol=1e-5)
+    assert_close(in_blocks, 2 * matrix, atol=1e-5)
 
 
 @both_paths
@@ -276,14 +296,14 @@ def test_rebound_data_and_new_derivative_rules_are_seen():
         assert cgd_jax.hessian(square, 1.0) == slope
 
 
-def test_a_new_lambda_with_new_data_does_not_compile_again():
+def test_a_new_lambda_with_new_data_does_not_compile_again(caplog):
     def read(data):
         return cgd_jax.hessian(lambda x: jnp.sum(jax.nn.relu(data * x) ** 2), jnp.ones(2))[0, 0]
 
-    assert read(jnp.ones(2)) == 2
-    compiled = dense._hessian._cache_size()
-    assert read(2 * jnp.ones(2)) == 8
-    assert dense._hessian._cache_size() == compiled
+    with jax.log_compiles():
+        assert read(np.full(2, 1.0, "f")) == 2 and "Compiling" in caplog.text
+        caplog.clear()
+        assert read(np.full(2, 2.0, "f")) == 8 and "Compiling" not in caplog.text
 
 
 def test_a_dense_request_that_cannot_fit_names_the_alternative():

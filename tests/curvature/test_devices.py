@@ -29,11 +29,13 @@ def nothing_is_gathered(axis_type):
         state = monitor.update(params, monitor.init(params), params)[1]
         density = cgd_jax.spectral_density(matvec, params, key=key, depth=12, samples=1)
         trace = cgd_jax.estimate_trace(matvec, params, key=key, samples=2)
-        return [cgd_jax.sharpness(loss, params), state.sharpness, density.nodes[-1], trace.value], state.guesses
+        entries = cgd_jax.estimate_diagonal(matvec, params, key=key, samples=2).value
+        found = [cgd_jax.sharpness(loss, params), state.sharpness, density.nodes[-1], trace.value]
+        return found, state.guesses, entries
 
     with jax.set_mesh(mesh):
         program = jax.jit(read).lower(params).compile()
-        found, guesses = program(params)
+        found, guesses, entries = program(params)
         small = jax.device_put(diagonal[2:4, 18:], w.sharding)
         assert cgd_jax.eigenpairs(lambda w: jnp.sum(w**3) / 6, small).values[0] == pytest.approx(3)
     np.testing.assert_allclose(found, [3, 3, 3, diagonal.sum() + 2], rtol=1e-5)
@@ -41,6 +43,8 @@ def nothing_is_gathered(axis_type):
     whole = re.findall(r"^.*(?:all-gather|all-to-all|14,22\]|[\[,]30[89]\]).*$", text, re.MULTILINE)
     assert "14,11]" in text and not whole, whole
     assert guesses[0][0]["w"].sharding.is_equivalent_to(w.sharding, 2)
+    assert entries["w"].sharding.is_equivalent_to(w.sharding, 2)
+    np.testing.assert_allclose(entries["w"], diagonal, rtol=1e-5)
 
 
 def mapped(wrap):

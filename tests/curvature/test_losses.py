@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from curvature_problems import N, network
+from curvature_problems import N, assert_close, network
 from jax.experimental.ode import odeint
 
 import cgd_jax
@@ -73,6 +73,39 @@ def test_a_custom_vjp_with_a_loop_that_only_forward_mode_can_differentiate():
     assert cgd_jax.hessian(square, 1.0) == 2
 
 
+def by_callback(function, x):
+    return jax.pure_callback(lambda x: np.asarray(getattr(np, function)(x)), jax.typeof(x), x)
+
+
+def by_pallas(function, x):
+    pallas = pytest.importorskip("jax.experimental.pallas")
+
+    def kernel(source, target):
+        target[...] = getattr(jnp, function)(source[...]) + 0 * pallas.program_id(0)
+
+    return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), grid=(1,), interpret=True)(x)
+
+
+@pytest.mark.parametrize("kernel", [by_callback, by_pallas])
+def test_a_kernel_with_no_second_derivative_gets_the_cause_and_the_remedy(kernel):
+    sine, x = jax.custom_vjp(lambda x: kernel("sin", x)), jnp.ones(8)
+    sine.defvjp(lambda x: (kernel("sin", x), x), lambda x, g: (g * kernel("cos", x),))
+    loss, monitor = lambda x: jnp.sum(sine(x) ** 2), cgd_jax.track_sharpness()
+    for ask in [
+        lambda: cgd_jax.hessian(loss, x),
+        lambda: cgd_jax.sharpness(loss, x, method="matrix_free"),
+        lambda: cgd_jax.gauss_newton_operator(sine, lambda y: jnp.sum(y**2), x),
+        lambda: monitor.update(x, monitor.init(x), x, value_fn=loss),
+    ]:
+        with pytest.raises(TypeError, match=r"cannot take its second derivative.*fused kernel.*plain JAX"):
+            ask()
+
+
+def test_a_loss_with_no_gradient_at_all_is_not_blamed_on_the_second_derivative():
+    with pytest.raises(ValueError, match="callbacks do not support JVP"):
+        cgd_jax.hessian(lambda x: by_callback("sin", x), 1.0)
+
+
 @both_paths
 @pytest.mark.full
 def test_a_loss_through_odeint(method):
@@ -101,4 +134,4 @@ def test_strict_rank_and_dtype_modes():
             cgd_jax.estimate_trace(matvec, params, key=key).value / 7,
             cgd_jax.gauss_newton_operator(lambda p: p, loss, params)(params)["b"][0] / 2,
         ]
-    np.testing.assert_allclose(found, 48, rtol=1e-5)
+    assert_close(found, 48, rtol=1e-5)

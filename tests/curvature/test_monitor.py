@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from curvature_problems import assert_close
 from jax.flatten_util import ravel_pytree
 from threadpoolctl import threadpool_limits
 
@@ -40,7 +41,7 @@ def test_crossings_at_the_edge_of_stability_are_followed():
     points, values, vectors = descent(loss, start, 1.2, 400)
     overlaps = np.abs(np.sum(vectors[2:, :, -1] * vectors[:-2, :, -1], axis=1))
     assert np.median(1.2 * values[200:, -1]) > 1.95 and (overlaps[50:] < 0.7).any(), "no edge, or no crossing"
-    np.testing.assert_allclose(readings(cgd_jax.track_sharpness(), loss, points).sharpness, values[:, -1], rtol=1e-3)
+    assert_close(readings(cgd_jax.track_sharpness(), loss, points).sharpness, values[:, -1], rtol=1e-3)
 
 
 @modes
@@ -53,7 +54,7 @@ def test_a_factorisations_top_eigenvalue_is_seen_as_it_rises_from_the_bottom(k):
     points, values, _ = descent(loss, jnp.asarray(rng.normal(size=100) * 1e-2), 0.02, 100)
     found = readings(cgd_jax.track_sharpness(k=k), loss, points)
     assert values[-1, -1] == pytest.approx(12, rel=0.02)
-    np.testing.assert_allclose(found.eigenvalues, values[:, : -k - 1 : -1], rtol=1e-3)
+    assert_close(found.eigenvalues, values[:, : -k - 1 : -1], rtol=1e-3)
 
 
 @pytest.mark.full
@@ -68,7 +69,8 @@ def test_no_uncoupled_eigenvalue_is_missed_at_any_speed_and_a_bad_batch_is_survi
     diagonals[12, 5] = np.nan
     loss = lambda x, batch: 0.5 * jnp.sum(batch * x**2)
     found = readings(cgd_jax.track_sharpness(k=k), loss, jnp.ones(diagonals.shape), jnp.asarray(diagonals))
-    np.testing.assert_allclose(found.sharpness, diagonals.max(axis=1), rtol=1e-3)
+    assert_close(np.delete(found.sharpness, 12), np.delete(diagonals.max(axis=1), 12), rtol=1e-3)
+    assert np.isnan(found.sharpness[12])
     assert np.flatnonzero(~found.converged).tolist() == [12] and found.sharpness.dtype == dtype
 
 
@@ -81,7 +83,7 @@ def test_readings_are_held_between_every_and_the_updates_are_untouched():
         updates, state = monitor.update(params, state, {"w": params["w"] + step, "static": None})
         at = step - step % 3
         assert updates is params and state.read_at == at
-        np.testing.assert_allclose(state.eigenvalues, [(3 + at) ** 2, (1 + at) ** 2], rtol=1e-6)
+        assert_close(state.eigenvalues, [(3 + at) ** 2, (1 + at) ** 2], rtol=1e-6)
 
 
 def test_a_monitored_step_can_be_vmapped_and_differentiated():
@@ -92,7 +94,7 @@ def test_a_monitored_step_can_be_vmapped_and_differentiated():
         return x + update, optax.tree.get(state, "sharpness")
 
     slopes, found = jax.jit(jax.vmap(jax.grad(step, has_aux=True)))(jnp.array([1.0, 2.0]))
-    np.testing.assert_allclose([slopes, found], [[0.9, 0.6], [1, 4]], rtol=1e-6)
+    assert_close([slopes, found], [[0.9, 0.6], [1, 4]], rtol=1e-6)
 
 
 def test_the_monitor_says_what_it_lacks():
