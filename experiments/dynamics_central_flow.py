@@ -81,7 +81,7 @@ def main(_: list[str]) -> None:
     for eta in map(float, DIAGONAL_RATES.value):
         run = diagonal.make_run([1.0, 0.5], 1.0, eta=eta, alpha=0.01)
         with warnings.catch_warnings(action="ignore"):  # The escape from the small start overshoots the edge once.
-            ends = central_flow(run.loss_fn, run.params, eta, 2000)[1], trajectory(run, 5000)[1].params
+            ends = central_flow(run, 2000)[1], trajectory(run, 5000)[1].params
         flow, descent = (np.linalg.norm(end.beta - np.array([1, 0])) for end in ends)
         floor = diagonal.error_floor(x=0.5, mu=1.0, eta=eta)
         print(f"Diagonal network, η = {eta}: error {flow:.4f}, floor {floor:.4f}, gradient descent {descent:.4f}")

@@ -202,6 +202,16 @@ def _narrows(equation: Any) -> bool:
     return floats and not old.weak_type and new.dtype.itemsize < old.dtype.itemsize
 
 
+def last_factors(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+    """For outputs that all have the form `number * array`, those numbers at these `inputs`. Otherwise none."""
+    products = (equation for equation in jaxpr.eqns if equation.primitive.name == "mul")
+    factors = {product.outvars[0]: product.invars[0] for product in products if not product.invars[0].aval.shape}
+    if not all(_reads(jaxpr.outvars, set(factors))):
+        return []
+    of_factors = jaxpr.replace(outvars=[factors[output] for output in jaxpr.outvars])
+    return evaluate(without_dead_code(of_factors, [True] * len(jaxpr.outvars), kept=True)[0], inputs)
+
+
 def collective_axes(jaxpr: Any) -> tuple[Hashable, ...]:
     """The axes of an enclosing `pmap` or `shard_map` across which it communicates."""
     return tuple(sorted({effect.name for effect in jaxpr.effects if hasattr(effect, "name")}, key=str))

@@ -37,17 +37,15 @@ def execute(options: flags.FlagValues) -> None:
 
     def largest_rate() -> str:
         with warnings.catch_warnings(action="ignore", category=InconclusiveWarning):  # It repeats the reason.
-            critical = critical_learning_rate(
-                lambda rate: problem.make_run(**{rate_name: rate}).optimizer, loss_fn, run.params
-            )
+            critical = critical_learning_rate(run, lambda rate: problem.make_run(**{rate_name: rate}).optimizer)
         return f"{critical:.6g}\n{critical.reason}"
 
     def verdict() -> str:
-        found = step_stability(run.optimizer, loss_fn, run.params, opt_state=run.opt_state)
+        found = step_stability(run)
         return f"{found}\nThis is about returning to this very point. The diagnosis is about training on from it."
 
     def gains() -> str:
-        design = design_gains(loss_fn, run.params, rate)
+        design = design_gains(run, rate)
         k2 = "H − I/η" if isinstance(design.k2, MatrixGain) else f"{design.k2:.6g}"
         advice = f"k1 = {design.k1:g}, k2 = {k2} would" if design.feasible else "none would"
         return f"{advice} let the optimiser cgd hold this point at this rate.\n{design.reason}"

@@ -16,10 +16,12 @@ from cgd_jax._core.trees import total
 from cgd_jax.curvature.spectrum import sharpness
 from cgd_jax.diagnosis.step_kind import StepKind, classify_step
 from cgd_jax.run import LossFn, PyTree, Run
+from cgd_jax.stability.from_run import takes_run
 from cgd_jax.stability.response import alternating_response, as_tree, as_vector, generic_direction, zeros_like
 from cgd_jax.stability.traced_run import TracedRun, next_update
 
 
+@takes_run()
 def preconditioned_sharpness(
     loss_fn: LossFn,
     params: PyTree,
@@ -34,6 +36,8 @@ def preconditioned_sharpness(
     P comes from the optimiser's own `update`, so `eps_root`, bias corrections and frozen leaves all count. That
     cannot tell P from the rate and the momentum, so `threshold` fixes the unit: the result reaches it just where
     the step starts to overshoot. `diagnose` gives the same without holding P fixed, and counts clipping too.
+
+    `preconditioned_sharpness(run, threshold=...)` takes the first four arguments from a `Run`.
 
     Args:
         loss_fn: `loss_fn(params)` returns a real scalar.

@@ -12,10 +12,12 @@ from cgd_jax._core.checks import as_count, warn_inconclusive
 from cgd_jax._core.memory import memory_limit
 from cgd_jax._core.precision import widen, working_dtype
 from cgd_jax._core.tracing import Traced, trace
+from cgd_jax._core.trees import flatten_on_host
 from cgd_jax.curvature.products import trace_loss
 from cgd_jax.flows.central_loop import MOST_CORRECTED, FlowSetting, advance_flow, start_flow
 from cgd_jax.run import LossFn, PyTree, Run, real_params
 from cgd_jax.stability.fields import as_learning_rate
+from cgd_jax.stability.from_run import present_rate, step_on_slope, takes_run
 from cgd_jax.sweeps.engine.job import progress_bar
 from cgd_jax.sweeps.engine.layout import check_fits, tree_bytes
 from cgd_jax.sweeps.observers import Final, Reading, one_array, own_dims, read_observers
@@ -34,6 +36,20 @@ _OUTPUTS = {
 _FIRST_ROWS, _MOST_ROWS = 8, 32  # eigenpairs that are followed. Each number of them is compiled
 
 
+def _descent_rate(run: Run) -> float:
+    """The run's rate, if its updates are minus that times the gradient: first a huge one, and then a small one."""
+    rate, probe = present_rate(run), run
+    for slope in 1e6, 1e-3:
+        (probe, *_), updates = step_on_slope(probe, slope)
+        if run.batch_fn or not np.allclose(flatten_on_host(updates), -rate * slope, rtol=1e-5, atol=0):
+            raise ValueError(
+                "The central flow is that of full-batch gradient descent at a constant rate, and this run is not. "
+                "To follow gradient descent from its point, pass learning_rate= too."
+            )
+    return rate
+
+
+@takes_run(learning_rate=_descent_rate)
 def central_flow(
     loss_fn: LossFn,
     params: PyTree,
@@ -50,6 +66,8 @@ def central_flow(
     Σ ⪰ 0 is the covariance of the oscillation. It lies in the span of the eigenvectors at 2/η, and is just what keeps
     them from passing it. Below the edge it is zero. The integrator shares the drift that finite steps give gradient
     descent, so there the two paths are the same.
+
+    `central_flow(run, steps)` takes the loss, the start and the present rate from a `Run` of plain gradient descent.
 
     Args:
         loss_fn: `loss_fn(params)` returns a real scalar, and has three derivatives.

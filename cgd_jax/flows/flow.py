@@ -12,6 +12,7 @@ from cgd_jax.curvature.products import working_params
 from cgd_jax.flows.odes import System, linearized_field, make_system
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.fields import Precision, VectorField, check_dense_size, offset_to_root
+from cgd_jax.stability.from_run import takes_run
 from cgd_jax.stability.landscape import Landscape
 from cgd_jax.stability.modes import LinearVerdict
 from cgd_jax.stability.verdicts import Stability, Verdict, verdicts_on
@@ -39,6 +40,7 @@ class FlowStability(Stability):
         return roots[np.argsort(-roots.real, kind="stable")]
 
 
+@takes_run()
 def flow_stability(
     loss_fn: LossFn, params: PyTree, *, k1: Gain = 0.0, k2: Gain = 0.0, setpoint: PyTree = None, order: int = 2
 ) -> Stability:
@@ -51,6 +53,8 @@ def flow_stability(
 
     K₂ is added to the Hessian here, whereas Algorithm 1 (`cgd`) subtracts it. They are different systems,
     and this verdict says nothing about that optimiser: ask `step_stability`.
+
+    `flow_stability(run, ...)` takes the loss and the point from a `Run`.
 
     Args:
         loss_fn: `loss_fn(params)` returns a real scalar.
@@ -92,11 +96,14 @@ def flow_stability(
     return _explain(result) if objection is None else result
 
 
+@takes_run()
 def remark2_gains(loss_fn: LossFn, params: PyTree, *, mu: float = 1.0, margin: float = 1.0) -> tuple[float, float]:
     """Scalar gains (k₁, k₂) for the controlled ODE, as in Remark 2: K₁ = μI and K₂ ≻ −H.
 
     Here k₂ = margin + max(0, −λmin), so that H + K₂ ⪰ margin·I at `params`. The remark asks this of every
     θ, which no constant gain can give if the curvature is unbounded below. For `cgd`, see `design_gains`.
+
+    `remark2_gains(run)` takes the loss and the point from a `Run`.
 
     Example:
         >>> import cgd_jax

@@ -17,6 +17,7 @@ from cgd_jax.control.gains import Gain, apply_gain, is_function, offset_from, pe
 from cgd_jax.curvature.products import trace_loss, with_true_second_derivative, working_params
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.fields import DENSE_LIMIT, Precision, check_concrete
+from cgd_jax.stability.from_run import takes_run
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -83,6 +84,7 @@ def _loss_at(system: System, position: jax.Array) -> jax.Array:
     return system.loss(unflatten(position, system.params))
 
 
+@takes_run()
 def integrate_flow(
     loss_fn: LossFn,
     params: PyTree,
@@ -98,6 +100,8 @@ def integrate_flow(
 
     The solver is LSODA, which copes with stiffness, or RK45 for a state of over 2,048 entries. Its
     tolerance follows the dtype: about 1e-5 in float32 and 1e-10 in float64.
+
+    `integrate_flow(run, times)` takes the loss and the start from a `Run`.
 
     Args:
         loss_fn: `loss_fn(params)` returns a real scalar.

@@ -13,6 +13,7 @@ from cgd_jax.curvature.products import working_params
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability import spectra
 from cgd_jax.stability.fields import Precision, generic_vector
+from cgd_jax.stability.from_run import takes_run
 from cgd_jax.stability.landscape import NO_HESSIAN, Landscape
 from cgd_jax.stability.modes import growth
 from cgd_jax.stability.spectra import MakeOptimizer, StepSpectrum
@@ -45,6 +46,7 @@ class UnknownRateError(Exception):
     """There is no one critical rate, or it was not found. The message says why."""
 
 
+@takes_run()
 def critical_learning_rate(make_optimizer: MakeOptimizer, loss_fn: LossFn, params: PyTree) -> CriticalRate:
     """The rate above which the optimiser amplifies small errors at this point, for a model of any size.
 
@@ -53,6 +55,8 @@ def critical_learning_rate(make_optimizer: MakeOptimizer, loss_fn: LossFn, param
 
     Flat directions set no limit. Away from a stationary point, the answer is for a minimum of the same
     curvature, and directions in which the loss curves down count as flat: moving along them is progress.
+
+    `critical_learning_rate(run)` takes all three arguments from a `Run`, and varies the rate of its optimiser.
 
     Args:
         make_optimizer: `make_optimizer(rate)` returns an optax transformation, as `optax.sgd` does.

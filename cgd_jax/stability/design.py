@@ -12,6 +12,7 @@ from cgd_jax.curvature.dense import hessian
 from cgd_jax.curvature.products import working_params
 from cgd_jax.run import LossFn, PyTree
 from cgd_jax.stability.fields import DENSE_LIMIT, as_learning_rate, offset_to_root, uncertainty
+from cgd_jax.stability.from_run import takes_run
 from cgd_jax.stability.landscape import Landscape
 
 
@@ -49,6 +50,7 @@ class GainDesign:
         return self.reason
 
 
+@takes_run()
 def design_gains(loss_fn: LossFn, params: PyTree, learning_rate: float) -> GainDesign:
     """The gains with which `cgd` returns fastest to `params`, taken as its setpoint.
 
@@ -58,6 +60,8 @@ def design_gains(loss_fn: LossFn, params: PyTree, learning_rate: float) -> GainD
 
     Such gains can hold a saddle or a maximum just as well, so look at `is_minimum`. To train towards a
     minimum that you do not know yet, use `stabilize`.
+
+    `design_gains(run)` takes all three arguments from a `Run`, and `design_gains(run, learning_rate)` the first two.
 
     Args:
         loss_fn: `loss_fn(params)` returns a real scalar.

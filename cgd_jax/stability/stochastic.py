@@ -19,12 +19,14 @@ from cgd_jax.stability.critical_rate import (
     noiseless_rate,
     rate_or_warning,
 )
+from cgd_jax.stability.from_run import takes_run
 from cgd_jax.stability.landscape import NO_HESSIAN, Landscape
 from cgd_jax.stability.spectra import MakeOptimizer
 
 _ROWS_AT_ONCE = 256  # at least, in the loss over all the data
 
 
+@takes_run()
 def stochastic_critical_rate(
     make_optimizer: MakeOptimizer,
     batch_loss: LossFn,
@@ -43,6 +45,8 @@ def stochastic_critical_rate(
     batches. For SGD in one dimension it is 2ā/(ā² + Var(a)/B), where a is a row's curvature. It serves SGD,
     momentum, weight decay and any other optimiser that is linear in the gradient. Directions in which the whole
     loss is flat, or curves down, set no limit.
+
+    `stochastic_critical_rate(run, data, batch_size)` takes the first three arguments from a `Run` with minibatches.
 
     Args:
         make_optimizer: `make_optimizer(rate)` returns an optax transformation, as `optax.sgd` does.

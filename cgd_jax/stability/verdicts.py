@@ -21,6 +21,7 @@ from cgd_jax.stability.fields import (
     offset_to_root,
     uncertainty,
 )
+from cgd_jax.stability.from_run import takes_run
 from cgd_jax.stability.modes import LinearVerdict, Modes, sort_modes
 from cgd_jax.stability.step_map import StepMap
 
@@ -69,6 +70,7 @@ class Stability:
         return f"{self.verdict}: {self.reason}"
 
 
+@takes_run()
 def step_stability(
     optimizer: optax.GradientTransformation,
     loss_fn: LossFn,
@@ -86,6 +88,8 @@ def step_stability(
     The verdict is `inconclusive`, with the reason, if an eigenvalue lies on the unit circle and none
     outside it, as at a minimum with flat directions. So it is if the step is not a fixed smooth map: Adam
     at a zero gradient, a schedule, `MultiSteps`, a line search, `sign`.
+
+    `step_stability(run)` takes the optimiser, its state, the loss and the point from a `Run`.
 
     Args:
         optimizer: Any optax transformation.

@@ -192,3 +192,9 @@ def test_a_rule_inside_a_shard_map_can_be_read_and_still_be_applied():
     cubed = jax.shard_map(lambda x: jax.nn.relu(x) ** 3, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))
     assert jax_internals.HIDDEN_RULE not in text_of(cubed, 2)
     assert cgd_jax.hessian(lambda x: cubed(x).sum(), X[:1]) == 6
+
+
+def test_the_last_factor_of_an_output_is_the_first_operand_of_a_product():
+    scaled = jaxpr_of(lambda x: (-0.5 * jnp.sin(x), x.sum() * x))
+    assert jax_internals.last_factors(scaled, [X]) == [-0.5, 3]
+    assert jax_internals.last_factors(jaxpr_of(lambda x: (2 * x, 2 * x + 1)), [X]) == []
