@@ -13,7 +13,7 @@ from cgd_jax._core import PyTree
 from cgd_jax._core.jax_internals import is_traced
 
 _MOST = 2**31 - 1  # Counters are int32.
-_PACKAGE = Path(__file__).parents[1]
+_OWN_FOLDER = Path(__file__).parents[1]
 
 
 class InconclusiveWarning(RuntimeWarning):
@@ -26,7 +26,7 @@ class InconclusiveWarning(RuntimeWarning):
 def warn_inconclusive(reason: str) -> None:
     """Warn at the user's line, however deep in the package this is called."""
     frames = inspect.stack(context=0)
-    outside = (level for level, frame in enumerate(frames, 1) if not Path(frame.filename).is_relative_to(_PACKAGE))
+    outside = (level for level, frame in enumerate(frames, 1) if not Path(frame.filename).is_relative_to(_OWN_FOLDER))
     warnings.warn(reason, InconclusiveWarning, stacklevel=next(outside))
 
 

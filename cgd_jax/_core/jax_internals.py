@@ -371,13 +371,22 @@ def _trace_jvp_rule(jaxpr: Any, equation: Any) -> tuple[Any, list[Any]]:
 
 
 def _trace_vjp_rule(jaxpr: Any, equation: Any) -> tuple[Any, list[Any]]:
-    function, fixed = as_function(jaxpr, equation), equation.params["num_consts"]
+    function, avals = as_function(jaxpr, equation), [var.aval for var in equation.invars]
 
-    def both_passes(*operands: Any) -> PyTree:
-        outputs, pull_back = jax.vjp(functools.partial(function, *operands[:fixed]), *operands[fixed:])
+    def both_passes(fixed: list[Any], moving: list[Any]) -> PyTree:
+        outputs, pull_back = jax.vjp(functools.partial(function, *fixed), *moving)
         return outputs, pull_back(list(map(_as_cotangent, outputs)))
 
-    return split_trace(jax.make_jaxpr(both_passes)(*(var.aval for var in equation.invars)))
+    # The first operands are the function's closure, which JAX refuses to differentiate. An equation that has been
+    # traced twice has forgotten how many they are.
+    closure_size = equation.params["num_consts"]
+    while True:
+        try:
+            return split_trace(jax.make_jaxpr(both_passes)(avals[:closure_size], avals[closure_size:]))
+        except Exception as error:
+            if type(error).__name__ != "CustomVJPException" or closure_size + 1 >= len(avals):
+                raise
+            closure_size += 1
 
 
 def _as_cotangent(output: jax.Array) -> Any:

@@ -18,8 +18,7 @@ from cgd_jax._core import PyTree, jax_internals
 from cgd_jax._core.jax_internals import CUSTOM_RULE, DEBUG_CODE, HIDDEN_CODE, HIDDEN_RULE
 from cgd_jax._core.precision import full_precision
 
-# The package takes third derivatives, for the slope of the sharpness, and its caller may differentiate once more.
-_HIGHEST_ORDER = 4
+_HIGHEST_ORDER = 3  # The central flow takes third derivatives of the loss, and so does the sharpness's gradient.
 
 
 @jax.tree_util.register_pytree_node_class
@@ -90,8 +89,10 @@ def trace(function: Callable[..., PyTree], *args: PyTree) -> tuple[Traced, list[
 
 def trace_differentiable(function: Callable[..., PyTree], *args: PyTree) -> Traced:
     """Trace `function` at full precision, and bind its closure. Equal traces have equal derivatives too."""
+    # With tracers, the caller may take a derivative more. Without them it cannot, and each order can double the time.
+    order = _HIGHEST_ORDER + jax_internals.is_traced(args)
     with full_precision():
-        traced, closure = _trace_to_order(function, args, _HIGHEST_ORDER)
+        traced, closure = _trace_to_order(function, args, order)
     return traced.bind(closure)
 
 

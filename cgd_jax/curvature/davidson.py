@@ -44,7 +44,7 @@ class _Estimate(NamedTuple):
     failed: jax.Array
 
 
-class _Progress(NamedTuple):
+class _Milestone(NamedTuple):
     """The last time that the values rose or the residuals fell."""
 
     products: jax.Array
@@ -56,7 +56,7 @@ class _Iteration(NamedTuple):
     basis: Basis  # its unused rows hold the guesses that are still to come
     estimate: _Estimate
     candidate: PyTree  # the direction to add next
-    progress: _Progress
+    progress: _Milestone
     products: jax.Array
 
 
@@ -117,7 +117,7 @@ def _first_search(start: PyTree, extra: PyTree, capacity: int) -> _Iteration:
         converged=no,
         failed=no,
     )
-    progress = _Progress(products=none, value=zeros(()), residual=zeros(()) + jnp.inf)
+    progress = _Milestone(products=none, value=zeros(()), residual=zeros(()) + jnp.inf)
     return _Iteration(basis, estimate, candidate=first, progress=progress, products=none)
 
 
@@ -132,7 +132,7 @@ def _make_room(search: _Iteration, keep: int) -> _Iteration:
     return search._replace(basis=basis, estimate=last._replace(weights=weights))
 
 
-def _assess(search: _Iteration, k: int, goal: Goal) -> tuple[_Estimate, PyTree, _Progress]:
+def _assess(search: _Iteration, k: int, goal: Goal) -> tuple[_Estimate, PyTree, _Milestone]:
     """Find the Ritz pairs, the residual to add next, and the progress made."""
     last, block = search.estimate, len(search.estimate.residuals)
     values, weights = rayleigh_ritz(search.basis)
@@ -150,7 +150,7 @@ def _assess(search: _Iteration, k: int, goal: Goal) -> tuple[_Estimate, PyTree, 
     converged = ~pending.any() & jnp.isfinite(residuals).all()
     estimate = _Estimate(values, weights, last.weights[last.target], target, residuals, radius, converged, failed)
 
-    now = _Progress(search.products, top.sum(), jnp.sum(residuals, where=pending))
+    now = _Milestone(search.products, top.sum(), jnp.sum(residuals, where=pending))
     has_risen = now.value > search.progress.value + allowed[:k].sum()
     has_sharpened = now.residual < 0.9 * search.progress.residual
     return estimate, candidate, optax.tree.where(has_risen | has_sharpened, now, search.progress)

@@ -104,7 +104,7 @@ class TopValue(NamedTuple):
     products: jax.Array
 
 
-class _Bracket(NamedTuple):
+class _TopBracket(NamedTuple):
     """The top eigenvalue is between `low` and `high`."""
 
     recurrence: Recurrence
@@ -131,23 +131,23 @@ def top_eigenvalue(operator: Operator, like: PyTree, goal: Goal, seed: jax.Array
     """
     size = optax.tree.size(like)
 
-    def is_open(bracket: _Bracket) -> jax.Array:
+    def is_open(bracket: _TopBracket) -> jax.Array:
         return ~bracket.is_tight(goal) & ~bracket.failed & (bracket.steps < goal.max_products)
 
-    def is_resolved(carry: tuple[_Bracket, Polynomials]) -> jax.Array:
+    def is_resolved(carry: tuple[_TopBracket, Polynomials]) -> jax.Array:
         bracket, ladder = carry
         spacing = (ladder.levels[-1] - ladder.levels[0]) / _RUNGS
         is_covered = bracket.high <= ladder.levels[-1]
         width = jnp.maximum(bracket.high - bracket.low, goal.allowed(bracket.low, bracket.radius))
         return is_open(bracket) & is_covered & (width >= _LEAST_RUNGS * spacing)
 
-    def step(carry: tuple[_Bracket, Polynomials]) -> tuple[_Bracket, Polynomials]:
+    def step(carry: tuple[_TopBracket, Polynomials]) -> tuple[_TopBracket, Polynomials]:
         bracket, ladder = carry
         bracket = _after_product(bracket, operator, goal)
         ladder = ladder.next(bracket.recurrence.alpha, bracket.recurrence.beta)
         return _tightened(bracket, ladder, size), ladder
 
-    def on_new_ladder(bracket: _Bracket) -> _Bracket:
+    def on_new_ladder(bracket: _TopBracket) -> _TopBracket:
         ladder = _ladder(bracket)
         return jax.lax.while_loop(is_resolved, step, (_tightened(bracket, ladder, size), ladder))[0]
 
@@ -156,16 +156,16 @@ def top_eigenvalue(operator: Operator, like: PyTree, goal: Goal, seed: jax.Array
     return TopValue(jnp.where(last.is_tight(goal), _top_ritz_value(last), jnp.nan), last.radius, last.steps)
 
 
-def _first_bracket(start: PyTree, max_products: int) -> _Bracket:
+def _first_bracket(start: PyTree, max_products: int) -> _TopBracket:
     recurrence = Recurrence.first(start)
     zero = recurrence.beta
     huge = zero + jnp.finfo(zero.dtype).max / 4  # An infinite bracket could not be divided into rungs.
     entries = jnp.zeros((max_products, 2), zero.dtype)
     steps, failed = jnp.int32(0), jnp.array(False)
-    return _Bracket(recurrence, entries, steps, low=-huge, earlier_low=-huge, high=huge, radius=zero, failed=failed)
+    return _TopBracket(recurrence, entries, steps, low=-huge, earlier_low=-huge, high=huge, radius=zero, failed=failed)
 
 
-def _after_product(bracket: _Bracket, operator: Operator, goal: Goal) -> _Bracket:
+def _after_product(bracket: _TopBracket, operator: Operator, goal: Goal) -> _TopBracket:
     last = bracket.recurrence
     now = last.next(operator)
     low = jnp.maximum(bracket.low, now.alpha)  # α is a Rayleigh quotient.
@@ -174,10 +174,10 @@ def _after_product(bracket: _Bracket, operator: Operator, goal: Goal) -> _Bracke
     asymmetry = now.beta * trees.dot(now.vector, last.previous) * (last.beta / radius)
     failed = ~jnp.isfinite(now.beta) | (jnp.abs(asymmetry) > goal.allowed(radius, radius))
     entries = bracket.entries.at[bracket.steps].set(jnp.stack([now.alpha, now.beta]))
-    return _Bracket(now, entries, bracket.steps + 1, low, bracket.low, bracket.high, radius, failed)
+    return _TopBracket(now, entries, bracket.steps + 1, low, bracket.low, bracket.high, radius, failed)
 
 
-def _tightened(bracket: _Bracket, ladder: Polynomials, size: int) -> _Bracket:
+def _tightened(bracket: _TopBracket, ladder: Polynomials, size: int) -> _TopBracket:
     """The bracket with the bounds that the ladder shows."""
     low = jnp.maximum(bracket.low, ladder.highest_crossed(bracket.low))
     # The first polynomial alone rules out this much. It stands in for an upper bound that has been overtaken.
@@ -187,7 +187,7 @@ def _tightened(bracket: _Bracket, ladder: Polynomials, size: int) -> _Bracket:
     return bracket._replace(low=low, high=jnp.where(bracket.steps > 0, high, bracket.high))
 
 
-def _ladder(bracket: _Bracket) -> Polynomials:
+def _ladder(bracket: _TopBracket) -> Polynomials:
     """The polynomials of all the steps so far, at levels that divide the bracket evenly."""
     depths = np.arange(_RUNGS, dtype=bracket.low.dtype)[::-1] / _RUNGS
     levels = bracket.high - depths * (bracket.high - bracket.low)
@@ -198,7 +198,7 @@ def _ladder(bracket: _Bracket) -> Polynomials:
     return jax.lax.fori_loop(0, bracket.steps, step, Polynomials.first(levels))
 
 
-def _top_ritz_value(bracket: _Bracket) -> jax.Array:
+def _top_ritz_value(bracket: _TopBracket) -> jax.Array:
     """The tridiagonal matrix's top eigenvalue, by ever finer ladders. `eigh` would need a size fixed in advance."""
 
     def narrow(_: int, bounds: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

@@ -187,7 +187,7 @@ def _mean_over_signs(
         deviation = optax.tree.sub(summary(optax.tree.mul(signs, operator(signs)), like), mean)
         weight = 1 / (seen + 1).astype(working_dtype(like))
         spread = jax.tree.map(jnp.hypot, spread, optax.tree.scale(jnp.sqrt(1 - weight), deviation))
-        return optax.tree.add_scale(mean, weight, deviation), optax.tree.cast_like(spread, mean)
+        return optax.tree.cast_like((optax.tree.add_scale(mean, weight, deviation), spread), moments)
 
     with full_precision():
         zeros = jax.tree.map(lambda leaf: trees.sharded_like(jnp.zeros_like(leaf), leaf), summary(packed, like))

@@ -187,6 +187,14 @@ def test_a_reverse_rule_with_integer_operands_and_results_can_be_read():
     assert jax_internals.HIDDEN_RULE not in text_of(lambda x: pick(x, 1), 2)
 
 
+def test_a_reverse_rule_that_closes_over_data_can_be_read_after_a_second_trace():
+    data = jnp.arange(3.0)
+    scaled = jax.custom_vjp(lambda x: data * x)
+    scaled.defvjp(lambda x: (scaled(x), None), lambda _, cotangent: (data * cotangent,))
+    again = lambda x: jax_internals.evaluate(jaxpr_of(scaled), [data, x])
+    assert jax_internals.HIDDEN_RULE not in text_of(again, 2)
+
+
 def test_a_rule_inside_a_shard_map_can_be_read_and_still_be_applied():
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("rows",))
     cubed = jax.shard_map(lambda x: jax.nn.relu(x) ** 3, mesh=mesh, in_specs=jax.P("rows"), out_specs=jax.P("rows"))

@@ -85,7 +85,9 @@ def test_losses_that_differ_only_in_a_nested_rule_are_told_apart(kind, depth):
     wrappers = [lambda f: f, lambda f: lambda x: jax.lax.map(jax.checkpoint(f), x)]
     for wrap, values in zip(wrappers, [(1.0, 1.0, 5.0), np.float32([[1], [1], [5]])], strict=True):
         losses = [wrap(nested_rules(kind, depth, value)) for value in values]
-        first, same, other = (trace_differentiable(loss, jnp.ones((1, 1))).digest for loss in losses)
+        traces = lambda x, losses=losses: [trace_differentiable(loss, x).bind(()) for loss in losses]
+        x = jnp.ones((1, 1))
+        first, same, other = traces(x) if depth < 4 else jax.eval_shape(traces, x)  # the fourth is the caller's own
         assert first == same != other
 
 

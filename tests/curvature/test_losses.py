@@ -54,6 +54,8 @@ def test_leaves_of_two_precisions(float64):
     pairs = cgd_jax.eigenpairs(loss, params)
     assert pairs.converged and pairs.values[0] == pytest.approx(4, rel=1e-6)
     assert pairs.vectors["single"].dtype == jnp.float32
+    diagonal = cgd_jax.estimate_diagonal(cgd_jax.hessian_operator(loss, params), params, key=jax.random.key(0)).value
+    assert diagonal["double"].tolist() == [4, 0] and diagonal["single"].dtype == jnp.float32
 
 
 @both_paths
