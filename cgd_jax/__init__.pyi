@@ -48,12 +48,11 @@ from .stability.stochastic import stochastic_critical_rate as stochastic_critica
 from .stability.verdicts import Stability as Stability
 from .stability.verdicts import Verdict as Verdict
 from .stability.verdicts import step_stability as step_stability
-from .sweeps.attractors import Lyapunov as Lyapunov
-from .sweeps.attractors import Period as Period
 from .sweeps.boundary import find_boundary as find_boundary
 from .sweeps.grid import Static as Static
 from .sweeps.history import trajectory as trajectory
 from .sweeps.labels import count_labels as count_labels
+from .sweeps.lyapunov import Lyapunov as Lyapunov
 from .sweeps.observers import Final as Final
 from .sweeps.observers import History as History
 from .sweeps.observers import Max as Max
@@ -61,6 +60,7 @@ from .sweeps.observers import Mean as Mean
 from .sweeps.observers import Min as Min
 from .sweeps.observers import Observer as Observer
 from .sweeps.outcomes import Outcome as Outcome
+from .sweeps.period import Period as Period
 from .sweeps.storage import load_result as load_result
 from .sweeps.storage import save_result as save_result
 from .sweeps.sweeping import sweep as sweep

@@ -1,10 +1,17 @@
+import contextlib
+
 import jax
 import numpy as np
 import pytest
 
+from cgd_jax.sweeps.engine.sizes import ACCELERATOR, CPU, imposed_sizes
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="Also run the long tests, which are marked `full`.")
+    parser.addoption(
+        "--accelerator-sizes", action="store_true", help="Sweep with an accelerator's sizes on any device."
+    )
 
 
 def pytest_runtest_setup(item):
@@ -16,6 +23,19 @@ def pytest_runtest_setup(item):
 def dtype(request):
     """Run the test once in each precision, with that precision as JAX's default."""
     with jax.enable_x64(request.param is np.float64):
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _sizes_on_request(request):
+    with imposed_sizes(ACCELERATOR) if request.config.getoption("accelerator_sizes") else contextlib.nullcontext():
+        yield
+
+
+@pytest.fixture(params=[CPU, ACCELERATOR], ids=["a CPU's sizes", "an accelerator's sizes"])
+def sizes(request):
+    """Run the test once with each platform's sizes, on whatever device there is."""
+    with imposed_sizes(request.param):
         yield request.param
 
 

@@ -6,6 +6,7 @@ import os
 import signal
 import sys
 import time
+import unittest.mock
 from pathlib import Path
 
 import jax
@@ -88,11 +89,54 @@ def under_meshes():
             xr.testing.assert_allclose(run(lambda x: place(x, jax.P("rows"))), expected)  # noqa: B023
 
 
+def with_mishaps(host):
+    """What each call gives, or the error that it raises, when something is different on the second host."""
+
+    def start_losses(scale=1.0, target=0.0, top=1.0, steps=5, check=lambda w: w):
+        make_run = lambda eta: cgd_jax.Run(
+            lambda w: scale * jnp.sum(check(w) - np.full(2, target)), 0.5, optax.sgd(eta)
+        )
+        return np.unique(cgd_jax.sweep(make_run, {"eta": np.linspace(0.01, top, 70)}, steps).start_loss).tolist()
+
+    def fails(value, *_):
+        if host:
+            raise FileNotFoundError("no data on this host")
+        return value
+
+    def in_training():
+        with unittest.mock.patch.object(blocks.Block, "run", fails if host else blocks.Block.run):
+            return start_losses()
+
+    calls = {
+        "grid": lambda: start_losses(top=1.0 + host),
+        "loss": lambda: start_losses(scale=1.0 + host),
+        "data": lambda: start_losses(target=float(host)),
+        "steps": lambda: start_losses(steps=5 + host),
+        "tracing": lambda: start_losses(check=fails),
+        "bad argument": lambda: start_losses(steps=5 - 9 * host),
+        "training": in_training,
+        "criterion": lambda: cgd_jax.find_boundary(
+            make_run, "eta", (0.1, 3), 5, grid={"alpha": [0.1]}, passes=lambda result: fails(result.loss < 1)
+        ),
+        "diagonal": lambda: cgd_jax.diagonal.one_sample(x=0.5, mu=1.0, eta=0.1 - host, alpha=0.1, steps=5),
+        "afterwards": lambda: start_losses(scale=10.0),
+    }
+    said = {}
+    for name, call in calls.items():
+        try:
+            said[name] = call()
+        except (OSError, ValueError, RuntimeError) as error:
+            said[name] = str(error)
+    return said
+
+
 def main(out=None, host=None, one_core=False, delay=0, signal_after_saves=None, more=False, meshes=False, **options):
     if one_core and hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, list(os.sched_getaffinity(0))[:1])
     if host:
         jax.distributed.initialize(*host)
+    if options.get("mishaps"):
+        return Path(out).write_text(json.dumps(with_mishaps(host[2])))
     if meshes:
         return under_meshes()
     if signal_after_saves:

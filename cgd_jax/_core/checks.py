@@ -1,6 +1,7 @@
 """Errors for bad arguments, and the warning that explains a NaN."""
 
 import inspect
+import traceback
 import warnings
 from pathlib import Path
 
@@ -24,10 +25,16 @@ class InconclusiveWarning(RuntimeWarning):
 
 
 def warn_inconclusive(reason: str) -> None:
+    """Say why the method could not answer."""
+    warn_at_caller(InconclusiveWarning(reason))
+
+
+def warn_at_caller(warning: Warning) -> None:
     """Warn at the user's line, however deep in the package this is called."""
-    frames = inspect.stack(context=0)
-    outside = (level for level, frame in enumerate(frames, 1) if not Path(frame.filename).is_relative_to(_OWN_FOLDER))
-    warnings.warn(reason, InconclusiveWarning, stacklevel=next(outside))
+    files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    # A decorator of the standard library can stand between the user and the package.
+    is_ours = [file.is_relative_to(_OWN_FOLDER) or file.stem in ("contextlib", "functools") for file in files]
+    warnings.warn(warning, stacklevel=1 + is_ours.index(False))
 
 
 def as_count(name: str, value: float, least: int = 1) -> int:

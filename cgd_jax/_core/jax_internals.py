@@ -6,11 +6,12 @@ name. `tests/core/test_jax_internals.py` tests each assumption, so after an upgr
 An unstable module is imported inside the function that needs it. If it moves, only that function's feature fails.
 """
 
+import dataclasses
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -394,3 +395,352 @@ def _as_cotangent(output: jax.Array) -> Any:
 
 
 _RULE_TRACERS = {"custom_jvp_call": _trace_jvp_rule, "custom_vjp_call": _trace_vjp_rule}
+
+
+# What a sweep asks of a jaxpr
+
+
+def forwarded_arguments(jaxpr: Any) -> list[int | None]:
+    """For each output, the position of the argument that it merely passes on, or None."""
+    positions = {var: position for position, var in enumerate(jaxpr.invars)}
+    return [None if is_literal(var) else positions.get(var) for var in jaxpr.outvars]
+
+
+def bytes_reached_from(jaxpr: Any, marked: Sequence[bool]) -> int:
+    """The bytes of the arrays that may depend on the marked `input_variables`, with a loop's body counted once."""
+    reached = reached_from(jaxpr, marked)
+    dependent = [equation for equation in jaxpr.eqns if reached.intersection(equation.outvars)]
+    reached.update(var for equation in equations(dependent) for var in equation.outvars)
+    return sum(var.aval.size * var.aval.dtype.itemsize for var in reached if hasattr(var.aval, "dtype"))
+
+
+def follow_weak_inputs(jaxpr: Any, positions: set[int]) -> tuple[set[np.dtype], set[int]]:
+    """The dtypes that the weakly typed inputs at `positions` end up in, and the outputs that are still weak."""
+    inputs, met = input_variables(jaxpr), set()
+    weak = {inputs[position] for position in positions}
+
+    def among_weak(variables: list[Any]) -> set[int]:
+        return {number for number, is_weak in enumerate(_reads(variables, weak)) if is_weak}
+
+    for equation in jaxpr.eqns:
+        if not (used := among_weak(equation.invars)):
+            continue
+        if (inner := called_jaxpr(equation)) is not None:
+            inside, outputs = follow_weak_inputs(inner.jaxpr, {len(inner.consts) + number for number in used})
+            met |= inside
+            weak.update(equation.outvars[number] for number in outputs)
+            continue
+        floats = [var for var in equation.outvars if jnp.issubdtype(var.aval.dtype, jnp.floating)]
+        weak.update(var for var in floats if var.aval.weak_type)
+        met.update(var.aval.dtype for var in floats if not var.aval.weak_type)
+    return met, among_weak(jaxpr.outvars)
+
+
+def silently_computing(jaxpr: Any, wanted: Sequence[bool]) -> Any:
+    """The jaxpr of the `wanted` outputs, with the same inputs, and without the debug callbacks."""
+    silent = jaxpr.replace(eqns=[equation for equation in jaxpr.eqns if equation.outvars])
+    return without_dead_code(silent, wanted, kept=True)[0]
+
+
+def evaluate_alone(jaxpr: Any, inputs: Sequence[Any]) -> list[Any]:
+    """`evaluate` for one cell of a sweep: with its calls opened, on no mesh, and safe under `vmap`."""
+    if any(_draws_with_rbg(each) or _is_on_a_mesh(each) for each in equations(jaxpr.eqns)):
+        return interpret(jaxpr, inputs, functools.partial(_apply_alone, jaxpr))
+
+    def opened(equation: Any, args: list[Any]) -> list[Any]:
+        inner = called_jaxpr(equation)
+        return as_function(jaxpr, equation)(*args) if inner is None else _call(inner, *args)
+
+    return interpret(jaxpr, inputs, opened, lambda value, _: value)
+
+
+def _apply_alone(jaxpr: Any, equation: Any, args: list[Any]) -> list[Any]:
+    if (inner := called_jaxpr(equation)) is not None:
+        return evaluate_alone(inner.jaxpr, [*map(_off_mesh, inner.consts), *args])
+    if equation.primitive.name in ("reshard", "sharding_constraint", "mesh_cast", "device_put"):
+        return args
+    if equation.primitive.name == "shard_map":
+        raise ValueError("A run in a sweep has one device to itself, so its loss cannot call shard_map.")
+    params = {name: _off_mesh(value) for name, value in equation.params.items()}
+    # Tracing an operation anew is the public way to a context that has no mesh.
+    context = jax.make_jaxpr(jax.lax.neg)(0.0).eqns[0].ctx
+    apply = as_function(jaxpr, equation.replace(params=params, ctx=context))
+    # Under vmap, `rbg` draws every cell's numbers from the first cell's key.
+    return (jax.custom_batching.sequential_vmap(apply) if _draws_with_rbg(equation) else apply)(*args)
+
+
+def _off_mesh(value: Any) -> Any:
+    """A parameter of an operation, with no mesh in it."""
+    if _is_jaxpr(value):
+        inner: Any = getattr(value, "jaxpr", value)
+        consts = list(map(_off_mesh, getattr(value, "consts", [])))
+        closed = jax.make_jaxpr(lambda *args: evaluate_alone(inner, [*consts, *args]))(*map(_shape_of, inner.invars))
+        return closed if hasattr(value, "consts") else closed.jaxpr
+    if type(value) is tuple:
+        return tuple(map(_off_mesh, value))
+    if isinstance(value, jax.Array):
+        return jax.device_put(value, jax.local_devices()[0])
+    return None if isinstance(value, jax.sharding.NamedSharding) else value
+
+
+def _draws_with_rbg(equation: Any) -> bool:
+    draws = equation.primitive.name in ("random_bits", "random_split", "random_fold_in")
+    keys = [var.aval for var in equation.invars if draws and is_key(var.aval)]
+    return equation.primitive.name == "rng_bit_generator" or any("rbg" in str(key.dtype) for key in keys)
+
+
+def _is_on_a_mesh(equation: Any) -> bool:
+    return any(not var.aval.sharding.mesh.empty for var in equation.outvars if hasattr(var.aval, "sharding"))
+
+
+def _shape_of(var: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype)
+
+
+# The operations of a jaxpr, by kind
+
+
+@dataclasses.dataclass(frozen=True)
+class Elementwise:
+    """An operation that acts on each entry alone. Equal ones compute the same."""
+
+    primitive: Any
+    params: tuple[tuple[str, Any], ...] = ()
+
+    def __call__(self, *args: Any) -> jax.Array:
+        if self.primitive.name in ("select_n", "clamp"):  # The others take a scalar beside an array.
+            args = tuple(jnp.broadcast_to(arg, max(map(np.shape, args))) for arg in args)
+        return self.primitive.bind(*args, **dict(self.params))
+
+    @property
+    def identity(self) -> int | None:
+        """The operand that leaves the other as it is."""
+        return {"add": 0, "mul": 1}.get(self.primitive.name)
+
+    @property
+    def is_cast(self) -> bool:
+        return self.primitive.name == "convert_element_type"
+
+
+ADD, MULTIPLY = Elementwise(jax.lax.add_p), Elementwise(jax.lax.mul_p)
+
+
+class Reduction(NamedTuple):
+    combine: Elementwise
+    axes: tuple[int, ...]
+
+
+class Product(NamedTuple):
+    """A matrix product. The first two fields have the axes of the left operand, then those of the right."""
+
+    summed: tuple[Sequence[int], Sequence[int]]
+    batch: tuple[Sequence[int], Sequence[int]]
+    precision: Any
+    dtype: Any
+
+    def __call__(self, left: jax.Array, right: jax.Array) -> jax.Array:
+        return jax.lax.dot_general(left, right, (self.summed, self.batch), self.precision, self.dtype)
+
+    def swapped(self) -> "Product":
+        """The product with its operands in the other order."""
+        precision = self.precision[::-1] if type(self.precision) is tuple else self.precision
+        return Product(self.summed[::-1], self.batch[::-1], precision, self.dtype)
+
+
+class Rearrangement(NamedTuple):
+    """It only moves entries about, as `move` does to NumPy arrays."""
+
+    move: Callable[..., Any]
+    swaps_two_axes: bool  # it is the transpose of a matrix
+
+
+class Indices(NamedTuple):
+    """Each entry of its result is its own index along `axis`."""
+
+    axis: int
+
+
+class Window(NamedTuple):
+    """It reads or writes a slice. Its last operands, one for each axis, say where that begins."""
+
+    writes: bool
+
+
+class Operation(NamedTuple):
+    """One equation. Its `kind` is None if it is none of the above, or has a side effect."""
+
+    kind: Elementwise | Reduction | Product | Rearrangement | Indices | Window | None
+    apply: Callable[..., list[Any]]
+    operands: list[jax.ShapeDtypeStruct]
+    results: list[jax.ShapeDtypeStruct]
+
+
+def input_shapes(jaxpr: Any) -> list[jax.ShapeDtypeStruct]:
+    """The shape and dtype of each of the `input_variables`."""
+    return list(map(_shape_of, input_variables(jaxpr)))
+
+
+def interpret_operations(
+    jaxpr: Any,
+    inputs: Sequence[Any],
+    apply: Callable[[Operation, list[Any]], Sequence[Any]],
+    constant: Callable[[Any, Any], Any] = lambda value, like: jnp.asarray(value, like.dtype),
+) -> list[Any]:
+    """The outputs of `jaxpr`, with `apply(operation, operands)` for each operation, and its calls opened."""
+
+    def step(equation: Any, args: list[Any]) -> Sequence[Any]:
+        if (inner := called_jaxpr(equation)) is not None:
+            closure = [constant(value, jax.typeof(value)) for value in inner.consts]
+            return interpret_operations(inner.jaxpr, [*closure, *args], apply, constant)
+        shapes = list(map(_shape_of, equation.invars)), list(map(_shape_of, equation.outvars))
+        return apply(Operation(_kind_of(equation), as_function(jaxpr, equation), *shapes), args)
+
+    return interpret(jaxpr, inputs, step, constant)
+
+
+def _kind_of(equation: Any) -> Any:
+    name, params = equation.primitive.name, equation.params
+    if name in _ELEMENTWISE:
+        return Elementwise(equation.primitive, tuple(params.items()))
+    if name == "add_any":
+        return ADD
+    if name in _REDUCTIONS:
+        return Reduction(Elementwise(_REDUCTIONS[name]), tuple(params["axes"]))
+    if name == "dot_general":
+        summed, batch = params["dimension_numbers"]
+        return Product(summed, batch, params["precision"], equation.outvars[0].aval.dtype)
+    if name in ("dynamic_slice", "dynamic_update_slice"):
+        return Window(writes=name == "dynamic_update_slice")
+    if name == "iota":
+        return Indices(params["dimension"])
+    if name in _MOVES:
+        swaps_two_axes = name == "transpose" and tuple(params["permutation"]) == (1, 0)
+        return Rearrangement(functools.partial(_MOVES[name], params), swaps_two_axes)
+    return None
+
+
+_ELEMENTWISE = frozenset(
+    """abs add and atan2 ceil clamp convert_element_type cos div eq exp exp2 expm1 floor ge gt integer_pow is_finite
+    le log log1p logistic lt max min mul ne neg not one_minus_square or pow rem round rsqrt select_n sign sin
+    sqrt square sub tanh xor""".split()  # noqa: SIM905
+)
+_REDUCTIONS = {
+    "reduce_sum": jax.lax.add_p,
+    "reduce_prod": jax.lax.mul_p,
+    "reduce_max": jax.lax.max_p,
+    "reduce_min": jax.lax.min_p,
+    "reduce_and": jax.lax.and_p,
+    "reduce_or": jax.lax.or_p,
+}
+
+
+def _broadcast(params: dict[str, Any], array: np.ndarray) -> np.ndarray:
+    new_axes = tuple(axis for axis in range(len(params["shape"])) if axis not in params["broadcast_dimensions"])
+    return np.broadcast_to(np.expand_dims(array, new_axes), params["shape"])
+
+
+def _slice(params: dict[str, Any], array: np.ndarray) -> np.ndarray:
+    strides = params["strides"] or [1] * array.ndim
+    return array[tuple(map(slice, params["start_indices"], params["limit_indices"], strides))]
+
+
+def _pad(params: dict[str, Any], array: np.ndarray, fill: np.ndarray) -> np.ndarray:
+    for axis, (low, high, gap) in enumerate(params["padding_config"]):
+        size = array.shape[axis]
+        array = np.insert(array, [0] * low + list(range(1, size)) * gap + [size] * high, fill, axis)
+        array = array.take(range(max(0, -low), array.shape[axis] + min(0, high)), axis)  # negative padding trims
+    return array
+
+
+_MOVES: dict[str, Callable[..., Any]] = {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": lambda params, *arrays: np.concatenate(arrays, params["dimension"]),
+    "copy": lambda params, array: array,
+    "pad": _pad,
+    "reshape": lambda params, array: np.transpose(array, params["dimensions"] or range(array.ndim)).reshape(
+        params["new_sizes"]
+    ),
+    "rev": lambda params, array: np.flip(array, params["dimensions"]),
+    "slice": _slice,
+    "split": lambda params, array: np.split(array, np.cumsum(params["sizes"])[:-1], params["axis"]),
+    "squeeze": lambda params, array: np.squeeze(array, tuple(params["dimensions"])),
+    "stack": lambda params, *arrays: np.stack(arrays, params["axis"]),
+    "stop_gradient": lambda params, array: array,
+    "transpose": lambda params, array: np.transpose(array, params["permutation"]),
+    "unstack": lambda params, array: list(np.moveaxis(array, params["axis"], 0)),
+}
+
+
+# Steering XLA
+
+# Compiler options and fusion hints are no part of XLA's stable interface. Add a minor version of JAX once
+# tests/sweeps/engine and the sweep benchmark have passed on it.
+STEERED_JAX_VERSIONS = ((0, 10), (0, 11), (0, 12))
+
+
+def can_steer_xla() -> bool:
+    """Are this section's hints known to work with this JAX?"""
+    return jax.__version_info__[:2] in STEERED_JAX_VERSIONS
+
+
+def compile_with_hints(lowered: Any, platform: str, hints: Collection[str]) -> Any:
+    """Compile a program that will have one core or one device to itself.
+
+    The hint "quick" puts the time to compile before the time to run. "as written" keeps XLA from simplifying.
+    """
+    if platform != "cpu" or not can_steer_xla():
+        return lowered.compile()
+    # The other cores are busy with programs of their own. Sharing out a large `as_one_kernel` also crashes XLA.
+    skipped = ["cpu-parallel-task-assigner", *["algsimp"] * ("as written" in hints)]
+    options: dict[str, Any] = {
+        "xla_disable_hlo_passes": ",".join(skipped),
+        "xla_backend_optimization_level": 1,  # LLVM's higher levels take up to half of the time, and gain nothing.
+        "xla_cpu_prefer_vector_width": 512,
+    }
+    if "quick" in hints and jax.__version_info__[:2] == (0, 10):
+        options["xla_cpu_use_fusion_emitters"] = False
+    return lowered.compile(options)
+
+
+def stored(x: jax.Array) -> jax.Array:
+    """`x`, which XLA then writes to memory and does not compute again wherever it is read. It needs "as written".
+
+    XLA does not copy a division, and LLVM then removes this one.
+    """
+    return jax.lax.div(x, np.ones((), x.dtype))
+
+
+def as_one_kernel(function: Callable[..., Sequence[jax.Array]], platform: str) -> Callable[..., Sequence[jax.Array]]:
+    """Have XLA compile `function(count, ...)` whole for a CPU, in place of dispatching each of its operations."""
+    if platform != "cpu":
+        return function
+    from jax.experimental.xla_metadata import set_xla_metadata
+
+    @jax.jit
+    def kernel(count: jax.Array, *args: Any) -> list[jax.Array]:
+        # The XLA of JAX 0.10 aborts if such a kernel has an unused argument. So all of them feed a
+        # branch that is never taken, which it cannot know: a count is never negative.
+        *results, last = function(count, *args)
+        firsts = [jax.lax.slice(x, (0,) * x.ndim, (1,) * x.ndim).reshape(()) for x in jax.tree.leaves(args)]
+        never = sum(first.astype(jnp.float32) for first in firsts).astype(last.dtype)  # pyrefly: ignore
+        return [*results, jnp.where(count < 0, never, last)]
+
+    def tagged(*args: Any) -> list[Any]:
+        *results, last = kernel(*args)
+        # The tag reaches the call through one of its results.
+        return [*results, set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")]
+
+    return tagged
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """XLA has no class for this error, and words it differently on each platform."""
+    text = str(error).lower()
+    return isinstance(error, jax.errors.JaxRuntimeError) and ("resource_exhausted" in text or "out of memory" in text)
+
+
+def distributed_store() -> Any:
+    """The key-value store of the processes that `jax.distributed` has joined."""
+    from jax._src.distributed import global_state
+
+    return global_state.client

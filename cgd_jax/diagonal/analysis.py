@@ -9,12 +9,14 @@ from cgd_jax.diagonal.inputs import checked_data, checked_scales, finite, grid_a
 from cgd_jax.diagonal.interpolators import row_space
 from cgd_jax.diagonal.matrix_free import features_are_coupled
 from cgd_jax.diagonal.results import dataset
-from cgd_jax.diagonal.study import Problem, study
+from cgd_jax.diagonal.study import Regressions, study
+from cgd_jax.sweeps.watching import together
 
 if TYPE_CHECKING:
     import xarray as xr
 
 
+@together()
 def one_sample(
     *,
     x: Any,
@@ -44,11 +46,12 @@ def one_sample(
     coords["alpha"] = positive("alpha", alpha)
     x, mu, eta, alpha = grid_axes(coords, features=2)
     X, y = np.stack([np.ones_like(x), x], axis=-1)[..., None, :], mu[..., None]
-    problem = Problem(X, y, X, y, eta, alpha, checked_scales(scales))
+    problem = Regressions(X, y, X, y, eta, alpha, checked_scales(scales))
     runs, attrs = study(problem, steps, dtype, checkpoint, progress)
     return dataset(runs, np.stack([mu, np.zeros_like(mu)], axis=-1), coords, attrs)
 
 
+@together()
 def analyze(
     X: Any,
     y: Any,
@@ -111,6 +114,6 @@ def analyze(
     can_interpolate = bool(np.linalg.norm(y - fit) <= 1e-11 * np.linalg.norm(y))
     # The gradient sees only the part of y that X can reach, so with that for y the run is the same.
     arrays = X, y if can_interpolate else fit, space.factor, space.sizes * space.target / np.sqrt(len(X))
-    problem = Problem(*arrays, eta, alpha, checked_scales(scales), can_interpolate, features_are_coupled(X))
+    problem = Regressions(*arrays, eta, alpha, checked_scales(scales), can_interpolate, features_are_coupled(X))
     runs, attrs = study(problem, steps, dtype, checkpoint, progress)
     return dataset(runs, beta_star, coords, attrs)

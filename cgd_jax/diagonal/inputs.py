@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from cgd_jax._core.jax_internals import is_traced
-from cgd_jax.sweeps.engine.layout import check_fits
+from cgd_jax.sweeps.resources import check_fits
 
 
 def checked_data(X: Any, y: Any) -> tuple[Any, Any]:

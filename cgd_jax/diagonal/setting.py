@@ -1,13 +1,11 @@
-"""The data and the rate of one run, and its step."""
+"""The data and the rate of one run."""
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from cgd_jax.diagonal.model import Weights, network_loss, residual
-from cgd_jax.run import Run, take_step
 
 
 class Setting(NamedTuple):
@@ -18,13 +16,9 @@ class Setting(NamedTuple):
     eta: Any
     residual_scale: Any
 
-    def run(self, weights: Weights, step: jax.Array | int = 0) -> Run:
-        """Gradient descent, at `weights`."""
-        return Run(network_loss(self.X, self.y), weights, optax.sgd(self.eta), step=step)
-
-    def descend(self, weights: Weights) -> Weights:
-        """One step of gradient descent."""
-        return take_step(self.run(weights)).run.params
+    def __call__(self, weights: Weights) -> jax.Array:
+        """The loss. A run has its setting for a `loss_fn`, so that its observers can read the data."""
+        return network_loss(self.X, self.y)(weights)
 
     def relative_residual(self, weights: Weights) -> jax.Array:
         """The residual at a size whose square neither overflows nor underflows."""

@@ -11,17 +11,16 @@ import numpy as np
 from cgd_jax._core.checks import as_count
 from cgd_jax.diagonal.interpolators import curvatures, flow_end
 from cgd_jax.diagonal.matrix_free import sharpness_of_each
-from cgd_jax.diagonal.programs import Batch, run_batch
+from cgd_jax.diagonal.passes import run_passes
 from cgd_jax.diagonal.regimes import classify, confirmed_in_float32
-from cgd_jax.diagonal.setting import Setting
 from cgd_jax.diagonal.tracking import CRITICAL_ETA_SHARPNESS, tolerance
-from cgd_jax.sweeps.engine.layout import sweep_devices
+from cgd_jax.sweeps.resources import sweep_devices
 
 FLOAT32_RATE_FACTORS = (1.0, 0.999, 1.001)  # Each run is repeated at rates ten tolerances above and below its own.
 HOST_ENTRIES = 2**22
 
 
-class Problem(NamedTuple):
+class Regressions(NamedTuple):
     """Arrays whose leading axes broadcast to the grid.
 
     `factor @ beta == target` holds the independent constraints of Xβ = y, scaled as in `RowSpace.factor`.
@@ -50,7 +49,7 @@ class Problem(NamedTuple):
 
 
 def study(
-    problem: Problem, steps: int, dtype: Any, checkpoint: str | os.PathLike[str] | None, progress: bool | None
+    problem: Regressions, steps: int, dtype: Any, checkpoint: str | os.PathLike[str] | None, progress: bool | None
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """Every run's records and regime, one row for each cell, and the attributes that describe them."""
     steps, dtype = as_count("steps", steps, least=0), _precision(dtype)
@@ -58,7 +57,7 @@ def study(
         problem = problem._replace(eta=np.reshape(FLOAT32_RATE_FACTORS, (-1,) + (1,) * len(problem.grid)) * problem.eta)
     # Diverged runs hold infinities, on which NumPy would remark.
     with jax.enable_x64(dtype == np.float64), np.errstate(over="ignore", invalid="ignore"):
-        runs = run_batch(_batch(problem, dtype), steps, problem.is_coupled, checkpoint, progress)
+        runs = run_passes(_settings(problem, dtype), steps, problem.is_coupled, checkpoint, progress)
         runs["weights"] = runs["weights"].astype(float, copy=False)
         runs["beta"] = runs["weights"][:, 0] ** 2 - runs["weights"][:, 1] ** 2
         runs["final_eta_sharpness"], runs["convergence_rate"] = _final_curvature(problem, runs)
@@ -81,7 +80,8 @@ def _precision(dtype: Any) -> np.dtype:
     return np.dtype(dtype)
 
 
-def _batch(problem: Problem, dtype: np.dtype) -> Batch:
+def _settings(problem: Regressions, dtype: np.dtype) -> dict[str, np.ndarray]:
+    """The fields of each run's `Setting`, and its first weights. An array that all runs share has one row."""
     plus, minus = problem.scales
     first_beta = (plus**2 - minus**2) * problem.alpha[..., None] ** 2 if plus != minus else 0.0
     first_residual = first_beta * problem.X.sum(axis=-1) - problem.y
@@ -94,12 +94,17 @@ def _batch(problem: Problem, dtype: np.dtype) -> Batch:
         least, most = limits.tiny ** (0.9 if name == "alpha" else 0.5), limits.max**0.5
         if np.min(sizes) < least or np.max(sizes) > most:
             raise ValueError(f"The size of {name} must be from {least:.0e} to {most:.0e} in {dtype}. Rescale it.")
-    rows = problem.rows
-    batch = Batch(Setting(rows(problem.X, 2), rows(problem.y, 1), rows(problem.eta), rows(1 / size)), rows(start, 2))
-    return jax.tree.map(lambda array: array.astype(dtype, copy=False), batch)
+    settings = {
+        "X": problem.rows(problem.X, 2),
+        "y": problem.rows(problem.y, 1),
+        "eta": problem.rows(problem.eta),
+        "residual_scale": problem.rows(1 / size),
+        "weights": problem.rows(start, 2),
+    }
+    return {name: array.astype(dtype, copy=False) for name, array in settings.items()}
 
 
-def _final_curvature(problem: Problem, runs: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+def _final_curvature(problem: Regressions, runs: dict[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
     """ηS at each run's end, and the rate of the settled: near a minimiser, a mode of r shrinks by |1 − ηλ| a step."""
     weights = runs["weights"]
     final, rates = np.full((2, len(weights)), np.nan)
@@ -120,7 +125,7 @@ def _final_curvature(problem: Problem, runs: dict[str, np.ndarray]) -> tuple[np.
     return final, rates
 
 
-def _flow_eta_sharpness(problem: Problem, runs: dict[str, np.ndarray]) -> np.ndarray:
+def _flow_eta_sharpness(problem: Regressions, runs: dict[str, np.ndarray]) -> np.ndarray:
     """ηS at the limit of gradient flow, if any run needs it to tell the two kinds of EoS apart."""
     if not (runs["settled"] & (runs["peak_eta_sharpness"] > CRITICAL_ETA_SHARPNESS)).any():
         return np.full(len(runs["beta"]), np.nan)

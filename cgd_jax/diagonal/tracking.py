@@ -1,5 +1,6 @@
 """What is recorded at every step of a run: its sharpness, its sign changes and its convergence."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 from cgd_jax.diagonal import matrix_free, rank_one
 from cgd_jax.diagonal.model import Weights, residual
 from cgd_jax.diagonal.setting import Setting
+from cgd_jax.run import Run
 
 CRITICAL_ETA_SHARPNESS = 2.0  # the edge of stability
 DIVERGED_STEP = 1e6
@@ -42,15 +44,30 @@ class Record(NamedTuple):
     mean_squares: Any
 
 
-def start_record(setting: Setting, warm_start: bool) -> Record:
-    """An empty record. If `warm_start`, each search for the sharpness starts from an earlier one's result."""
-    zero = jnp.zeros_like(setting.eta)
-    eigenvectors = (matrix_free.cold_start(setting.X),) * 2 if warm_start and not has_closed_form(setting.X) else ()
-    mean_squares = None if has_closed_form(setting.X) else jnp.mean(setting.X**2, axis=0)
-    return Record(jnp.zeros_like(setting.y), zero, zero, zero, zero, zero, eigenvectors, mean_squares)
+@dataclasses.dataclass(frozen=True)
+class Tracker:
+    """The observer of every run. If `warm_start`, each search for the sharpness starts from an earlier one's result."""
+
+    warm_start: bool
+    needs_whole_run = False
+
+    def init(self, run: Run, steps: jax.Array) -> Record:
+        setting: Any = run.loss_fn
+        zero, is_searched = jnp.zeros_like(setting.eta), not has_closed_form(setting.X)
+        eigenvectors = (matrix_free.cold_start(setting.X),) * 2 if self.warm_start and is_searched else ()
+        mean_squares = jnp.mean(setting.X**2, axis=0) if is_searched else None
+        return Record(jnp.zeros_like(setting.y), zero, zero, zero, zero, zero, eigenvectors, mean_squares)
+
+    def update(self, state: Record, run: Run) -> Record:
+        setting: Any = run.loss_fn
+        return _add_state(setting, state, run.params, run.step)
+
+    def result(self, state: Record, run: Run) -> Any:
+        setting: Any = run.loss_fn
+        return _summary(setting, self.update(state, run), run.step)
 
 
-def observe(setting: Setting, record: Record, weights: Weights, t: jax.Array) -> Record:
+def _add_state(setting: Setting, record: Record, weights: Weights, t: Any) -> Record:
     """Add the state at step `t`."""
     t = jnp.asarray(t, setting.eta.dtype)
     relative = setting.relative_residual(weights)
@@ -70,15 +87,17 @@ def observe(setting: Setting, record: Record, weights: Weights, t: jax.Array) ->
     )
 
 
-def summary(setting: Setting, record: Record, t: jax.Array) -> dict[str, jax.Array]:
+def _summary(setting: Setting, record: Record, t: Any) -> dict[str, jax.Array]:
     """The results of a run that ends at step `t`. More steps would not change one that has settled or diverged."""
     # Past a step of this relative size the weights grow faster than exponentially, so no step needs to look for it.
     diverged = ~(setting.relative_step(record.residual) <= DIVERGED_STEP)
     converged = ~diverged & (record.steps_to_tol <= t)
+    settled = converged & (record.t_conv <= t)
     return {
+        "stop": settled | diverged,
         "diverged": diverged,
         "converged": converged,
-        "settled": converged & (record.t_conv <= t),
+        "settled": settled,
         "peak_eta_sharpness": record.peak,
         "t_conv": record.t_conv,
         "steps_above_edge": record.steps_above_edge,

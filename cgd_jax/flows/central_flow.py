@@ -18,9 +18,8 @@ from cgd_jax.flows.central_loop import MOST_CORRECTED, FlowSetting, advance_flow
 from cgd_jax.run import LossFn, PyTree, Run, real_params
 from cgd_jax.stability.fields import as_learning_rate
 from cgd_jax.stability.from_run import present_rate, step_on_slope, takes_run
-from cgd_jax.sweeps.engine.job import progress_bar
-from cgd_jax.sweeps.engine.layout import check_fits, tree_bytes
 from cgd_jax.sweeps.observers import Final, Reading, one_array, own_dims, read_observers
+from cgd_jax.sweeps.resources import check_fits, progress_bar, tree_bytes
 from cgd_jax.sweeps.storage import storable
 
 if TYPE_CHECKING:

@@ -9,10 +9,11 @@ import numpy as np
 from cgd_jax._core.checks import as_count, warn_inconclusive
 from cgd_jax.run import Run
 from cgd_jax.sweeps.criteria import Test, read_criterion
+from cgd_jax.sweeps.engine import hosts
 from cgd_jax.sweeps.grid import read_axes, read_axis, traced_values
 from cgd_jax.sweeps.labels import with_words
 from cgd_jax.sweeps.outcomes import Outcome
-from cgd_jax.sweeps.sweeping import sweep_points
+from cgd_jax.sweeps.sweeping import Sweeper
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -28,6 +29,7 @@ class _Bracket(NamedTuple):
     failure: np.ndarray  # the outcome at the end that fails
 
 
+@hosts.together()
 def find_boundary(
     make_run: Callable[..., Run],
     axis: str,
@@ -85,7 +87,7 @@ def find_boundary(
     if not 0 < tol < 1:
         raise ValueError(f"tol must be between 0 and 1, got {tol!r}.")
     observe = {**(observe or {}), **criterion.observe}
-    run = functools.partial(sweep_points, make_run, steps=steps, observe=observe, progress=progress, traces={})
+    run = functools.partial(Sweeper(make_run, steps, observe).run, progress=progress)
 
     scanned = axes | {axis: read_axis(axis, _scan_values(bounds, as_count("scan", scan, least=2)))}
     values, result = traced_values(scanned[axis].labels), run(scanned, {})
@@ -93,11 +95,13 @@ def find_boundary(
     passed, outcomes = _apply(test, result, list(scanned)), result["outcome"].values
     index, found, crossings = _first_crossing(passed, (outcomes == Outcome.undecided) & criterion.needs_time)
     passes_below = np.where(found, _at(passed, index), passed.any(-1))
-    runs = len(values)
+    runs, quickest = len(values), values[result["steps"].values.argmin(-1)]
 
-    def try_at(points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def try_at(points: np.ndarray, is_wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Where no run is wanted, it repeats the one that ended first in the scan."""
         nonlocal runs
-        runs, tried = runs + 1, run(axes, {axis: np.asarray(points, values.dtype)})
+        runs += 1
+        tried = run(axes, {axis: np.where(is_wanted, points, quickest).astype(values.dtype)})
         return _apply(test, tried, list(axes)), tried["outcome"].values
 
     bracket = _Bracket(values[index], values[index + 1], passes_below, _at(outcomes, index + passes_below * found))
@@ -126,11 +130,11 @@ def _halved(bracket: _Bracket, wide: np.ndarray, try_at: Callable[..., Any], dou
     """One step of bisection, at the points where the bracket is `wide`."""
     low, high, passes_below, failure = bracket
     middle = low / 2 + high / 2
-    passed, outcome = try_at(middle)
+    passed, outcome = try_at(middle, wide)
     if doubts_undecided and (doubtful := wide & (outcome == Outcome.undecided)).any():
         # Rounding leaves a few runs undecided among those that converge. One nearer the failing end tells them apart.
         nearby = middle + (np.where(passes_below, high, low) - middle) / 4
-        overruled = doubtful & try_at(nearby)[0]
+        overruled = doubtful & try_at(nearby, doubtful)[0]
         middle, passed = np.where(overruled, nearby, middle), passed | overruled
     like_low = passed == passes_below
     low, high = np.where(wide & like_low, middle, low), np.where(wide & ~like_low, middle, high)

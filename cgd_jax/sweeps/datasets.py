@@ -5,12 +5,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cgd_jax.sweeps.engine.job import GridJob
 from cgd_jax.sweeps.grid import Axis
 from cgd_jax.sweeps.labels import with_words
-from cgd_jax.sweeps.observers import History, Observer, own_dims
+from cgd_jax.sweeps.observers import own_dims
 from cgd_jax.sweeps.outcomes import Outcome
+from cgd_jax.sweeps.resources import tree_bytes
 from cgd_jax.sweeps.storage import storable
+from cgd_jax.sweeps.training import Training
 
 if TYPE_CHECKING:
     import xarray as xr
@@ -18,21 +19,28 @@ if TYPE_CHECKING:
 OUTPUTS = ("outcome", "steps", "loss", "grad_norm", "start_loss")
 
 
-def check_shapes(jobs: list[GridJob]) -> None:
-    for name in jobs[0].output_shapes:
-        shapes = {job.output_shapes[name].shape for job in jobs}
+def check_shapes(trainings: list[Training]) -> None:
+    for name in trainings[0].observed_shapes:
+        shapes = {training.observed_shapes[name].shape for training in trainings}
         if len(shapes) > 1:
             raise ValueError(f"observe[{name!r}] changes its shape along a static axis: {sorted(shapes)}.")
 
 
-def extra_dims(job: GridJob, observers: Mapping[str, Observer], axes: Mapping[str, Axis]) -> dict[str, list[str]]:
+def result_bytes(training: Training, steps: int) -> int:
+    """The size of one cell's outputs."""
+    rows = {name: steps // every + 1 for name, every in training.histories.items()}
+    observed = [rows.get(name, 1) * tree_bytes(shape) for name, shape in training.observed_shapes.items()]
+    return len(OUTPUTS) * tree_bytes(training.train.out_shapes.loss) + sum(observed)
+
+
+def extra_dims(training: Training, axes: Mapping[str, Axis]) -> dict[str, list[str]]:
     """Each output's dimensions after the grid's. Histories share `step` if they are thinned alike."""
-    strides = {observer.every for observer in observers.values() if isinstance(observer, History)}
-    dims = {}
-    for name in [*OUTPUTS, *observers]:
-        time = ["step" if len(strides) == 1 else f"{name}_step"] if isinstance(observers.get(name), History) else []
-        dims[name] = time + own_dims(name, job.output_shapes[name].ndim - len(time))
-        if clashes := [dim for dim in dims[name] if dim in axes or dim in observers]:
+    are_alike = len(set(training.histories.values())) == 1
+    dims: dict[str, list[str]] = {name: [] for name in OUTPUTS}
+    for name, shape in training.observed_shapes.items():
+        time = ["step" if are_alike else f"{name}_step"] if name in training.histories else []
+        dims[name] = time + own_dims(name, shape.ndim)
+        if clashes := [dim for dim in dims[name] if dim in axes or dim in training.observed_shapes]:
             raise ValueError(f"{clashes[0]!r} is the name of a dimension of observe[{name!r}]. Rename it.")
     return dims
 
@@ -42,7 +50,7 @@ def to_dataset(
     axes: Mapping[str, Axis],
     order: list[str],
     dims: Mapping[str, list[str]],
-    observers: Mapping[str, Observer],
+    histories: Mapping[str, int],
     steps: int,
 ) -> "xr.Dataset":
     import xarray as xr
@@ -54,7 +62,7 @@ def to_dataset(
         values = parts[0][name] if len(parts) == 1 else np.stack([part[name] for part in parts])
         values = values.reshape(grid + values.shape[values.ndim - len(extra) :])
         variables[name] = xr.Variable(order + extra, storable(values)).transpose(*axes, *extra)
-        if isinstance(observer := observers.get(name), History):
-            coords[extra[0]] = np.arange(0, steps + 1, observer.every)
+        if name in histories:
+            coords[extra[0]] = np.arange(0, steps + 1, histories[name])
     variables["outcome"].attrs = Outcome.attributes()
     return with_words(xr.Dataset(variables, coords, {"max_steps": steps}))

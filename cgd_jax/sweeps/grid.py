@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from cgd_jax.sweeps.engine.layout import check_fits
+from cgd_jax.sweeps.resources import check_fits
 
 _USE_FLOAT64 = "Run the sweep under jax.enable_x64(True), or with --float64."
 

@@ -16,9 +16,8 @@ from cgd_jax._core.checks import as_count
 from cgd_jax._core.precision import full_precision, working_dtype
 from cgd_jax._core.tracing import Traced
 from cgd_jax.run import PyTree, Run
-from cgd_jax.sweeps.engine.job import progress_bar
-from cgd_jax.sweeps.engine.layout import check_fits, tree_bytes
 from cgd_jax.sweeps.observers import Final, Reading, own_dims, read_observers
+from cgd_jax.sweeps.resources import check_fits, progress_bar, tree_bytes
 from cgd_jax.sweeps.stepping import State, trace_result, trace_step
 from cgd_jax.sweeps.storage import storable
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from cgd_jax._core.precision import widen
 from cgd_jax.run import PyTree, Run
 
 Reading = Callable[[Run], Any]
+
+_LARGE_GRID = 2**10  # cells
 
 
 @runtime_checkable
@@ -126,6 +128,11 @@ class Mean(Final):
         return total / count.astype(total.dtype)
 
 
+class _LatestRows(NamedTuple):
+    ring: jax.Array
+    steps_seen: jax.Array
+
+
 @dataclasses.dataclass(frozen=True)
 class History(Final):
     """Record `read(run)` at steps 0, `every`, 2·`every`, …. Only divergence then stops a run early, and leaves NaN."""
@@ -140,7 +147,8 @@ class History(Final):
     def init(self, run: Run, steps: jax.Array) -> PyTree:
         # A short ring buffer, which the engine empties. The whole history would be copied in every round.
         row = self._filled(run, 0)
-        return jnp.broadcast_to(row, (max(1, self._ring_bytes // max(1, row.nbytes)), *row.shape)), jnp.int32(0)
+        rows = max(1, self._ring_bytes // max(1, row.nbytes))
+        return _LatestRows(jnp.broadcast_to(row, (rows, *row.shape)), jnp.int32(0))
 
     def update(self, state: PyTree, run: Run) -> PyTree:
         ring, count = state
@@ -150,7 +158,7 @@ class History(Final):
         else:
             held = lax.dynamic_index_in_dim(ring, index, keepdims=False)
             row = lax.cond(count % self.every == 0, lambda: self._value(run), lambda: held)
-        return lax.dynamic_update_index_in_dim(ring, row, index, 0), count + 1
+        return _LatestRows(lax.dynamic_update_index_in_dim(ring, row, index, 0), count + 1)
 
     def result(self, state: PyTree, run: Run) -> jax.Array:
         return self._value(run)
@@ -160,10 +168,10 @@ class _ShortRingHistory(History):
     _ring_bytes = 2**9
 
 
-def for_large_grid(observers: Mapping[str, Observer]) -> dict[str, Observer]:
-    """The same observers, for a CPU grid so large that copying each run's ring costs more than further launches."""
+def for_grid(observers: Mapping[str, Observer], cells: int) -> dict[str, Observer]:
+    """The same observers. On a large grid, copying each run's ring buffer costs more than further launches do."""
     return {
-        name: _ShortRingHistory(each.read, each.every) if type(each) is History else each
+        name: _ShortRingHistory(each.read, each.every) if type(each) is History and cells >= _LARGE_GRID else each
         for name, each in observers.items()
     }
 

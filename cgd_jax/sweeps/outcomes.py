@@ -4,31 +4,39 @@ A run gets a label other than `diverged` or `undecided` only if it passes three 
 or its parameters repeat. A slightly perturbed copy of it stays close, which shows that rounding did not put it
 there. And, if it is at rest, a Newton step shows how far it is from a stationary point.
 
-Distances are relative: each entry's is divided by its `unit`, the larger of its size and the distance that the run
-has travelled. `near` is the relative distance within which two points count as one.
+Distances are relative to the scales of a `Neighbourhood`.
 """
 
-from typing import Any
+import dataclasses
+import itertools
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from cgd_jax._core.precision import underflow_level
-from cgd_jax.sweeps import flat_runs, reviews
-from cgd_jax.sweeps.engine import arrays
-from cgd_jax.sweeps.engine.arrays import Array, blockwise, largest
+from cgd_jax.sweeps import reviews
+from cgd_jax.sweeps.engine.blocks import Round
 from cgd_jax.sweeps.engine.cells import Cells
-from cgd_jax.sweeps.engine.program import FIRST_SPAN
+from cgd_jax.sweeps.engine.tiles import Measurement, largest_entry
 from cgd_jax.sweeps.labels import Label
-from cgd_jax.sweeps.stationarity import Neighbourhood, ZeroSearch, find_zero, perturbed
+from cgd_jax.sweeps.reviews import BATCHES, ESCAPE_FACTOR, Memory
+from cgd_jax.sweeps.rounds import FIRST_SPAN
+from cgd_jax.sweeps.stationarity import Neighbourhood, find_zero, nearness, nudged
 
-_LEAST_NEAR = 1e-6
-_SHARE_OF_TRAVEL = 0.05  # A run that has hardly moved is not near its goal just because its parameters are large.
 _DRIFT = 0.1  # × `near`: how far a run at rest may move, at its last speed, in as many steps again
 _PERTURBATION = 1 / 32  # × `near`. Momentum can magnify a perturbation 32 times before it decays
 _CHECK_STEPS = (1, 13, 48)  # the steps after which the perturbed copy is looked at. Growth of 8% a step shows by then
 _UNEVEN_CHECK_STEPS = (1, 2, 3, 5, 8, 13, 21, 48)  # for a run that depends on the time, and so can pause
-_CYCLE_STEPS = 480
+# Rounding can wipe out one perturbation of a chaotic run, where its path contracts for a few steps. So a cycle is
+# perturbed again at each of these steps, which fall in different phases, and must be back at the last.
+_CYCLE_STEPS = (48, 51, 151, 251, 480)
+_PHASE_STEPS = (0, 3, 7)  # It must stay back over these, since chaos in narrow bands looks like a cycle at one phase.
+# Noise makes a run grow by fits and starts. It is far out once a quadratic loss would have grown by the whole factor.
+_NOISY_FAR = ESCAPE_FACTOR**0.5
 _LEAST_SURE_AMPLITUDE = 0.03  # relative. No rounding sustains a cycle this large
+_LEAST_SURE_ULPS = 16  # of the largest parameter. Its rounding can shake the others by less than this
 
 
 class Outcome(Label):
@@ -37,7 +45,7 @@ class Outcome(Label):
     - `converged`: at rest near a stationary point of the loss.
     - `stalled`: at rest at a fixed point of the optimiser that is far from any stationary point.
     - `periodic`: on a cycle with a period of 2 or more.
-    - `diverged`: non-finite, or a million times larger than at the start.
+    - `diverged`: non-finite, or its loss is a million times what it was and its parameters have grown too.
     - `undecided`: none of these could be shown within the steps given.
     """
 
@@ -48,151 +56,175 @@ class Outcome(Label):
     undecided = 4
 
 
-def last_span(steps: int) -> int:
-    """The length of the last round: about an eighth of the run, and a multiple of as many periods as can be."""
-    if steps >= 480:
-        return 120 * 2 ** max(0, (steps // 960).bit_length() - 1)
-    return next((span for span in (24, 12, 4) if 8 * span <= steps), min(steps, 2))
+@dataclasses.dataclass(frozen=True)
+class Judge:
+    """The rules of `sweep`: stop the runs that have diverged or that repeat, and give each an `Outcome`."""
+
+    remember = staticmethod(reviews.first_memory)
+    review = staticmethod(reviews.review)
+
+    def report(self, cells: Cells, memory: Memory, last: Round) -> dict[str, Any]:
+        epsilon, has_batches, measured = cells.training.epsilon, cells.training.has_batches, cells.measure()
+        numbers = {"near": nearness(epsilon), "epsilon": epsilon, "span": float(last.span)}
+        numbers["far"] = _NOISY_FAR if has_batches else ESCAPE_FACTOR
+        travel, ending = cells.each(_look_at_end, memory, measured, cells.carry.taken, **numbers)
+        ending, loss, grad_norm = cells.fetch(ending), measured.loss, measured.grad_norm
+        del measured
+        # Minibatch noise moves a run in and out, so a fall since the last review does not show that it is coming back.
+        is_leaving = ending.is_far & (ending.is_outbound | has_batches)
+        diverged = ending.has_blown_up | reviews.ran_away(cells.where(is_leaving & ~ending.has_blown_up), memory.start)
+        outcome = np.where(diverged, np.int8(Outcome.diverged), np.int8(Outcome.undecided))
+        if settling := cells.where(~diverged & (ending.is_slow | ending.repeats)):
+            around = Neighbourhood(cells.position, memory.start.position, memory.past.reach, travel)
+            for label, holds in _label_settling(settling, memory, around, ending, last.step).items():
+                outcome[holds] = label
+        outputs = {"outcome": outcome, "steps": cells.carry.taken, "loss": loss, "grad_norm": grad_norm}
+        return outputs | {"start_loss": memory.start.loss} | cells.observe()
 
 
-def judge(cells: Cells, steps: int) -> dict[str, Any]:
-    """The outcome of each finished run, with the other outputs. None took more than `steps`."""
-    near = max(flat_runs.epsilon(cells) ** 0.5 / 2, _LEAST_NEAR)
-    loss, grad = flat_runs.loss_and_gradient(cells)
-    outcome, grad_norm, settling = _first_test(loss, grad, cells.memory, cells.steps, near)
-    if (rows := cells.select(settling)).count:
-        found = _judge_settling(cells.take(rows), arrays.take(loss, rows.index), steps, near)
-        outcome = arrays.put(outcome, rows.index, found)
-    start_loss = cells.memory.start_loss
-    return {"outcome": outcome, "steps": cells.steps, "loss": loss, "grad_norm": grad_norm, "start_loss": start_loss}
+class _Ending(NamedTuple):
+    has_blown_up: Any  # something is not finite, or the loss alone shows divergence
+    is_far: Any
+    is_outbound: Any
+    is_slow: Any
+    repeats: Any
+    began_on_cycle: Any
+    has_no_loss: Any
+    one_moves: Any  # the next step moves some parameter by more than `near` of its own reach
+    one_swings: Any  # and by more than any rounding could
 
 
-@blockwise
-def _first_test(
-    loss: Array, grad: Array, memory: reviews.Memory, steps: Array, near: float
-) -> tuple[Array, Array, Array]:
-    """The outcome if it is `diverged`, the gradient's norm, and which runs are slow or repeat."""
-    xp, gradient_size, now = arrays.namespace(grad), largest(grad), memory.params
-    diverged = memory.ran_away | ~(
-        (now.size < np.inf) & (gradient_size < np.inf) & (abs(loss.astype(gradient_size.dtype)) < np.inf)
+class _Departure(NamedTuple):
+    """How far a perturbed copy is from where its run ended."""
+
+    has_left: Any
+    is_beyond_rounding: Any
+    is_back: Any
+
+
+def _look_at_end(
+    memory: Memory, measured: Measurement, taken: jax.Array, *, near: Any, epsilon: Any, span: Any, far: Any
+) -> tuple[jax.Array, _Ending]:
+    """The furthest that any parameter has travelled, and the first tests."""
+    start, past, dtype = memory.start, memory.past, memory.position.dtype
+    loss = measured.loss.astype(dtype)
+    is_finite = (past.size < jnp.inf) & (measured.slope < jnp.inf) & jnp.isfinite(loss)
+    # A quadratic loss grows by this much on the way out. A deep network's does while its weights are still small.
+    has_soared = loss > ESCAPE_FACTOR**2 * jnp.maximum(jnp.abs(start.loss.astype(dtype)), 1)
+    around = Neighbourhood(memory.position, start.position, past.reach, largest_entry(memory.position - start.position))
+    drift = largest_entry((memory.position - memory.before) / around.unit)
+    next_move, repeats = jnp.abs(measured.update), past.repeating_since > 0
+    sure_move = jnp.maximum(_LEAST_SURE_AMPLITUDE * past.reach, _LEAST_SURE_ULPS * epsilon * past.size)
+    ending = _Ending(
+        has_blown_up=~is_finite | has_soared,
+        is_far=reviews.is_far(past.size, start, far),
+        is_outbound=past.size >= largest_entry(memory.before),
+        is_slow=drift <= _DRIFT * near * span / taken.astype(dtype),
+        repeats=repeats,
+        began_on_cycle=repeats & ((past.repeating_since <= FIRST_SPAN) | (around.travel == 0)),
+        has_no_loss=loss == 0,
+        one_moves=jnp.any(next_move > near * past.reach + underflow_level(dtype)),
+        one_swings=jnp.any(next_move > sure_move),
     )
-    # Scaled, so that the squares neither underflow nor overflow.
-    scale = xp.where((gradient_size > 0) & (gradient_size < np.inf), gradient_size, 1)
-    grad_norm = scale * xp.sqrt(xp.square(grad / scale[:, None]).sum(1))
-    # This sum bounds every entry's `unit`, so the cheap test here keeps every run that the exact one would.
-    limit = _drift_limit(memory, steps, near) * (now.size + memory.start_size)
-    slow = arrays.holds_in_every_column(
-        lambda a, b, limit: abs(a - b) <= limit[:, None], now.value, memory.before, limit
-    )
-    return _labelled(diverged, Outcome.diverged.value), grad_norm, ~diverged & (slow | (memory.repeating_since > 0))
+    return around.travel, ending
 
 
-def _drift_limit(memory: reviews.Memory, steps: Array, near: float) -> Array:
-    """The relative distance that a run at rest may have moved in its last round. NaN if it has taken no step."""
-    return _DRIFT * near * memory.span.astype(memory.start.dtype) / steps.astype(memory.start.dtype)
+@dataclasses.dataclass(frozen=True)
+class _Probe:
+    """Perturbs copies of the runs that have ended at `steps`, takes them further, and sees where they go."""
+
+    around: Neighbourhood
+    repeating_since: Any
+    is_free: np.ndarray
+    steps: int
+    epsilon: float
+
+    @property
+    def perturbation(self) -> float:
+        return max(_PERTURBATION * nearness(self.epsilon), self.epsilon)
+
+    def perturbed(self, copy: Cells, sized_by: Any) -> Cells:
+        return copy.moved_to(
+            copy.each(nudged, copy.position, sized_by, self.is_free, share=self.perturbation, phase=0.0)
+        )
+
+    def advance(self, copy: Cells, first: int, last: int) -> Cells:
+        return copy.advance(self.steps + first, self.steps + last)
+
+    def departure(self, copy: Cells, original: Cells) -> _Departure:
+        around, tolerance = self.around._replace(center=original.position), len(_CYCLE_STEPS) * self.perturbation
+        numbers = {"near": nearness(self.epsilon), "epsilon": self.epsilon, "tolerance": tolerance}
+        return copy.fetch(copy.each(_departure, around, copy.position, self.repeating_since, **numbers))
 
 
-def _judge_settling(cells: Cells, loss: Array, steps: int, near: float) -> Array:
-    training, epsilon = flat_runs.training_of(cells), flat_runs.epsilon(cells)
-    perturbation = max(_PERTURBATION * near, epsilon)
-    around, slow = _neighbourhood(cells.memory, cells.steps, near)
-    point, amplitude, outcome = _perturb(around, cells.memory, perturbation)
-    copy, checks, amplitudes = (
-        flat_runs.moved_to(cells, point),
-        _UNEVEN_CHECK_STEPS if training.depends_on_time else _CHECK_STEPS,
-        [amplitude],
-    )
-    for first, last in zip([0, *checks], checks, strict=False):
-        copy = copy.advance(steps + first, steps + last)
-        amplitudes.append(_largest_amplitude(amplitudes[-1], around, flat_runs.position(copy)))
-    # A cycle shows its amplitude at once. Movement that shows only later is the perturbation growing.
-    own_amplitude = amplitudes[-2] if training.depends_on_time else amplitudes[1]
-    rests, cycles = _at_rest_or_cycling(
-        amplitudes[-1], own_amplitude, slow, cells.memory.repeating_since, near, epsilon
-    )
-    if not training.has_batches and (rows := cells.select(cycles)).count:
-        end = flat_runs.position(copy.take(rows).advance(steps + checks[-1], steps + _CYCLE_STEPS))
-        outcome = arrays.put(outcome, rows.index, _cycle_outcome(arrays.take(around, rows.index), end, perturbation))
-    if (rows := cells.select(rests)).count:
-        found = _judge_at_rest(cells.take(rows), arrays.take(around, rows.index), arrays.take(loss, rows.index), near)
-        outcome = arrays.put(outcome, rows.index, found)
-    return outcome
-
-
-@blockwise
-def _neighbourhood(memory: reviews.Memory, steps: Array, near: float) -> tuple[Neighbourhood, Array]:
-    """What counts as near each run's end, and whether the run has all but stopped."""
-    params, xp = memory.params.value, arrays.namespace(steps)
-    travel = largest(params - memory.start)[:, None]
-    extent = xp.maximum(abs(params), abs(memory.start))
-    unit = xp.maximum(extent, xp.maximum(travel, underflow_level(params.dtype)))
-    around = Neighbourhood(params, extent, unit, xp.minimum(near * unit, _SHARE_OF_TRAVEL * travel))
-    is_slow = largest((params - memory.before) / unit) <= _drift_limit(memory, steps, near)
-    # What moves a run that has repeated is rounding, which does not add up.
-    return around, is_slow | (memory.repeating_since > 0)
-
-
-@blockwise
-def _perturb(around: Neighbourhood, memory: reviews.Memory, perturbation: float) -> tuple[Array, Array, Array]:
-    xp, since = arrays.namespace(around.center), memory.repeating_since
+def _label_settling(
+    cells: Cells, memory: Memory, around: Neighbourhood, ending: _Ending, steps: int
+) -> dict[Outcome, np.ndarray]:
+    """Perturb the runs that are slow or repeat, and find those that get each label."""
+    training = cells.training
     # A run that began on an unstable point or cycle is held there by exact arithmetic, not by luck.
-    began_on_cycle = (since > 0) & ((since <= FIRST_SPAN) | (around.center == memory.start).all(1))
-    point = perturbed(around.center, around.extent * ~began_on_cycle[:, None], perturbation)
-    return point, xp.zeros_like(point[:, 0]), xp.full(len(point), Outcome.undecided, np.int8)
+    probe = _Probe(around, memory.past.repeating_since, ~ending.began_on_cycle, steps, training.epsilon)
+    copy, seen = probe.perturbed(cells, around.start), []
+    for first, last in itertools.pairwise((0, *(_UNEVEN_CHECK_STEPS if training.depends_on_time else _CHECK_STEPS))):
+        copy = probe.advance(copy, first, last)
+        seen.append(probe.departure(copy, cells))
+    rests = ~ending.one_moves & ~np.any([each.has_left for each in seen], 0)
+    # A cycle shows its amplitude at once. Movement that shows only later is the perturbation growing.
+    early = seen[:-1] if training.depends_on_time else seen[:1]
+    swings = ending.one_swings | np.any([each.has_left & each.is_beyond_rounding for each in early], 0)
+    labels = {}
+    if not training.has_batches and (copy := copy.where(ending.repeats & swings)):
+        labels[Outcome.periodic] = _keeps_cycle(probe, copy, cells.where(copy.mask))
+    del copy
+    if resting := cells.where(rests):
+        labels |= _label_resting(resting, memory, around, ending)
+    return labels
 
 
-@blockwise
-def _largest_amplitude(amplitude: Array, around: Neighbourhood, params: Array) -> Array:
-    return arrays.namespace(amplitude).maximum(amplitude, largest((params - around.center) / around.unit))
+def _keeps_cycle(probe: _Probe, copy: Cells, original: Cells) -> np.ndarray:
+    """Which copies come back to the cycle of their run, although they are perturbed again and again."""
+    for first, last in itertools.pairwise(_CYCLE_STEPS):
+        copy = probe.advance(probe.perturbed(copy, copy.position), first, last)
+    is_back = copy.mask & probe.departure(copy, original).is_back
+    for first, last in itertools.pairwise(_PHASE_STEPS):
+        copy, original = probe.advance(copy, first, last), probe.advance(original, first, last)
+        is_back &= probe.departure(copy, original).is_back
+    return is_back
 
 
-@blockwise
-def _at_rest_or_cycling(
-    amplitude: Array, own_amplitude: Array, slow: Array, since: Array, near: float, epsilon: float
-) -> tuple[Array, Array]:
-    """Which runs are at rest, and which may be on a cycle."""
+def _departure(
+    around: Neighbourhood, position: jax.Array, since: jax.Array, *, near: Any, epsilon: Any, tolerance: Any
+) -> _Departure:
+    move = position - around.center
+    distance = largest_entry(move / around.unit)
     # An amplitude that decays by less than a unit in the last place each step stops decaying.
-    sustained_by_rounding = arrays.namespace(amplitude).minimum(epsilon * since, _LEAST_SURE_AMPLITUDE)
-    return slow & (amplitude <= near), (since > 0) & (own_amplitude > near) & (own_amplitude > sustained_by_rounding)
+    sustained_by_rounding = jnp.minimum(epsilon * since, _LEAST_SURE_AMPLITUDE)
+    is_back = (distance <= tolerance) & around.is_small_for_each(move)
+    return _Departure(distance > near, distance > sustained_by_rounding, is_back)
 
 
-@blockwise
-def _cycle_outcome(around: Neighbourhood, end: Array, perturbation: float) -> Array:
-    returned = largest((end - around.center) / around.unit) <= 2 * perturbation
-    return _labelled(returned, Outcome.periodic.value)
+def _label_resting(cells: Cells, memory: Memory, around: Neighbourhood, ending: _Ending) -> dict[Outcome, np.ndarray]:
+    def gradient(runs: Cells) -> Any:
+        return runs.measure(BATCHES).gradient
+
+    is_full_batch, near = not cells.training.has_batches, nearness(cells.training.epsilon)
+    found = find_zero(gradient, cells, around, rises=True)
+    will_move, is_on_plateau = cells.fetch(cells.each(_doubts, memory, found.significant, found.flat, near=near))
+    labels = {Outcome.converged: found.near & ~will_move}
+    # A gradient that has become exactly zero nearby may have underflowed. Then only a loss of zero shows a minimum.
+    if flat := cells.where(labels[Outcome.converged] & is_on_plateau & ~(ending.has_no_loss & is_full_batch)):
+        is_lost = cells.each(_was_lost, found.flat, gradient(flat.moved_to(around.start)))
+        labels[Outcome.converged] &= ~(flat.mask & cells.fetch(is_lost))
+    if is_full_batch and (far := cells.where(found.far)):
+        labels[Outcome.stalled] = find_zero(lambda runs: runs.measure().update, far, around, rises=False).near
+    return labels
 
 
-def _judge_at_rest(cells: Cells, around: Neighbourhood, loss: Array, near: float) -> Array:
-    training, epsilon, memory = flat_runs.training_of(cells), flat_runs.epsilon(cells), cells.memory
-    found = find_zero(flat_runs.gradient_at, cells, around, near, epsilon)
-    outcome, on_a_plateau = _rest_outcome(found, around.center, memory, near)
-    if (rows := cells.select(on_a_plateau)).count:
-        flat, start, loss = arrays.take((found.flat, memory.start, loss), rows.index)
-        first_grad = flat_runs.gradient_at(cells.take(rows), start)
-        outcome = arrays.put(outcome, rows.index, _plateau_outcome(flat, first_grad, loss, not training.has_batches))
-    if not training.has_batches and (rows := cells.select(found.far)).count:
-        fixed = find_zero(
-            flat_runs.negative_update_at, cells.take(rows), arrays.take(around, rows.index), near, epsilon
-        ).near
-        outcome = arrays.put(outcome, rows.index, _labelled(fixed, Outcome.stalled.value))
-    return outcome
+def _doubts(memory: Memory, significant: jax.Array, flat: jax.Array, *, near: Any) -> tuple[jax.Array, jax.Array]:
+    """Whether a real gradient keeps some entry growing, however small it is, and whether some entry has none."""
+    limit = (1 + near) * jnp.abs(memory.before) + underflow_level(memory.position.dtype)
+    return jnp.any((jnp.abs(memory.position) > limit) & significant), jnp.any(flat)
 
 
-@blockwise
-def _rest_outcome(found: ZeroSearch, params: Array, memory: reviews.Memory, near: float) -> tuple[Array, Array]:
-    # However small an entry is, it will end the rest if a real gradient keeps it growing.
-    growing = abs(params) > (1 + near) * abs(memory.before) + underflow_level(params.dtype)
-    converged = found.near & ~(growing & found.significant).any(1)
-    return _labelled(converged, Outcome.converged.value), converged & found.flat.any(1)
-
-
-@blockwise
-def _plateau_outcome(flat: Array, first_grad: Array, loss: Array, is_full_batch: bool) -> Array:
-    """A gradient that has become exactly zero nearby may have underflowed. Then only a loss of zero shows a minimum."""
-    lost = (flat & (first_grad != 0)).any(1) | (first_grad == 0).all(1)
-    return _labelled(~lost | ((loss == 0) & is_full_batch), Outcome.converged.value)
-
-
-@blockwise
-def _labelled(holds: Array, label: int) -> Array:
-    return arrays.namespace(holds).where(holds, label, Outcome.undecided.value).astype(np.int8)
+def _was_lost(flat: jax.Array, first_gradient: jax.Array) -> jax.Array:
+    return jnp.any(flat & (first_gradient != 0)) | jnp.all(first_gradient == 0)

@@ -3,134 +3,143 @@
 Only those two end a run early. A small gradient does not, since it can grow again.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from cgd_jax._core.precision import underflow_level
-from cgd_jax.sweeps import flat_runs
-from cgd_jax.sweeps.engine import arrays
-from cgd_jax.sweeps.engine.arrays import Array, blockwise, largest
+from cgd_jax.sweeps.engine.blocks import Round
 from cgd_jax.sweeps.engine.cells import Cells
-from cgd_jax.sweeps.engine.program import Round
+from cgd_jax.sweeps.engine.tiles import largest_entry
 
-_ESCAPE_FACTOR = 1e6
-# Minibatch noise can carry a run a long way out and back. This is where a float32 loss overflows.
-_NOISY_ESCAPE_FACTOR = 1e18
+ESCAPE_FACTOR = 1e6
+# One batch can have no loss, or no gradient along a direction, where others do. So a verdict rests on several.
+BATCHES = 12
 _REST_ULPS = 8
 # A value that decays to zero never repeats. It is at rest once it has fallen by this factor.
 _NEGLIGIBLE = 1e-15
 
 
-class Snapshot(NamedTuple):
-    """Some of the state, as it was at the last review."""
+class Start(NamedTuple):
+    """A run before its first step."""
 
-    value: Array
-    size: Array  # of its largest entry
-    peak: Array  # the largest such size at any review
+    position: Any
+    loss: Any
+    size: Any  # of the largest parameter
+
+
+class Past(NamedTuple):
+    """What the reviews so far have seen of a run."""
+
+    reach: Any  # the largest size of each parameter, also after the first step
+    size: Any  # of the largest parameter, at the last review
+    peak: Any  # the largest such size
+    moments_peak: Any  # likewise for the optimiser's state
+    repeating_since: Any  # the step, or 0 if the parameters do not repeat
 
 
 class Memory(NamedTuple):
-    start: Array
-    start_size: Array  # of its largest entry
-    start_loss: Array
-    start_gradient: Array  # the largest entry of the first gradient
-    params: Snapshot
-    opt_state: Snapshot | None  # only if it must repeat too, before the run may stop
-    before: Array  # the parameters one review earlier
-    span: Array  # the steps between the two
-    repeating_since: Array  # the step, or 0 if the parameters do not repeat
-    ran_away: Array
+    start: Start
+    past: Past
+    position: Any  # at the last review
+    moments: Any  # likewise, or None if they need not repeat before the run may stop
+    before: Any  # the position one review earlier
+
+
+class _Signs(NamedTuple):
+    has_overflowed: Any
+    is_at_rest: Any
+    is_leaving: Any  # it is far out, and not on its way back
 
 
 def first_memory(cells: Cells) -> Memory:
-    loss, grad = flat_runs.loss_and_gradient(cells)
-    return _first_memory(flat_runs.position(cells), loss, grad, _optimizer_floats(cells), cells.steps)
+    measured, moments = cells.measure(), _moments(cells)
+    past = cells.each(_first_look, cells.position, moments, measured.update)
+    start = Start(cells.position, measured.loss, past.size)
+    return Memory(start, past, cells.position, moments, cells.position)
 
 
-def review(cells: Cells, ended: Round) -> tuple[Memory, Array]:
+def review(cells: Cells, memory: Memory, ended: Round) -> tuple[Memory, np.ndarray]:
     """The memory after a round, and which runs end here."""
-    training, is_last = flat_runs.training_of(cells), ended.remaining == 0
+    training, moments = cells.training, _moments(cells)
     ulps = min(_REST_ULPS, ended.span // 4)  # less than a drift of one unit a step would make
-    memory, ends, far = _compare(
-        cells.memory,
-        flat_runs.position(cells),
-        _optimizer_floats(cells),
-        ended,
-        ulps * flat_runs.epsilon(cells),
-        training.stops_at_rest and ended.remaining % max(1, ended.span) == 0,
-        factor=_NOISY_ESCAPE_FACTOR if training.has_batches else _ESCAPE_FACTOR,
+    past, signs = cells.each(
+        _compare,
+        cells.position,
+        moments,
+        cells.carry.taken,
+        memory,
+        rounding=ulps * training.epsilon,
         depends_on_time=training.depends_on_time,
     )
+    memory, signs = Memory(memory.start, past, cells.position, moments, memory.position), cells.fetch(signs)
+    may_rest = training.stops_at_rest and ended.remaining % max(1, ended.span) == 0
+    finished = signs.has_overflowed | (signs.is_at_rest & may_rest)
     # A run that depends on the time can come back from far away, so only overflow ends it early.
-    if (is_last or not training.depends_on_time) and (rows := cells.select(far)).count:
-        suspects = cells.take(rows)
-        found = _ran_away(*flat_runs.loss_and_gradient(suspects), suspects.memory)
-        memory = memory._replace(ran_away=arrays.put(far, rows.index, found))
-        ends = ends | memory.ran_away
-    return memory, ends
+    if ended.remaining and not training.depends_on_time:
+        finished |= ran_away(cells.where(signs.is_leaving & ~finished), memory.start)
+    return memory, finished
 
 
-@blockwise
-def _first_memory(start: Array, loss: Array, grad: Array, floats: Array | None, zeros: Array) -> Memory:
-    params, opt_state = (None if flat is None else Snapshot(flat, *[largest(flat)] * 2) for flat in (start, floats))
-    assert params is not None
-    return Memory(start, params.size, loss, largest(grad), params, opt_state, start, zeros, zeros, zeros > 0)
-
-
-@blockwise
-def _compare(
-    memory: Memory,
-    params: Array,
-    floats: Array | None,
-    ended: Round,
-    rounding: float,
-    may_stop: bool,
-    *,
-    factor: float,
-    depends_on_time: bool,
-) -> tuple[Memory, Array, Array]:
-    """The new memory, which runs have overflowed or come to rest, and which are far out and not on their way back."""
-    xp = arrays.namespace(params)
-    now, repeats = _snapshot_and_repeats(params, memory.params, rounding)
-    at_rest, opt_state = repeats & may_stop, None
-    if memory.opt_state is not None:
-        opt_state, floats_repeat = _snapshot_and_repeats(floats, memory.opt_state, rounding)
-        at_rest &= floats_repeat
-    since = repeats * xp.full_like(memory.span, ended.step)
-    if not depends_on_time:  # It stays in its cycle, whose period may not divide a later round.
-        since = xp.where(memory.repeating_since > 0, memory.repeating_since, since)
-    finite = now.size < np.inf
+def is_far(size: jax.Array, start: Start, factor: Any = ESCAPE_FACTOR) -> jax.Array:
     # The bound is never below the factor, so that a run which starts near zero can grow.
-    far = finite & (now.size > factor * xp.maximum(memory.start_size, 1)) & (now.size >= memory.params.size)
-    span = xp.full_like(memory.span, ended.span)
-    changes = {"params": now, "opt_state": opt_state, "before": memory.params.value, "span": span}
-    return memory._replace(**changes, repeating_since=since), ~finite | at_rest, far
+    return size > factor * jnp.maximum(start.size, 1)
 
 
-@blockwise
-def _ran_away(loss: Array, grad: Array, memory: Memory) -> Array:
-    # The loss and the gradient must have grown too: a minimiser can be far away.
-    now, first = (abs(each.astype(grad.dtype)) for each in (loss, memory.start_loss))
-    return ~(now <= _ESCAPE_FACTOR * first) & ~(largest(grad) < memory.start_gradient)
+def ran_away(far_out: Cells, start: Start) -> np.ndarray:
+    """Which of these runs have diverged. The loss and the gradient must have grown too: a minimiser can be far away."""
+    if not far_out:
+        return far_out.mask
+
+    def loss_and_slope(runs: Cells) -> tuple[np.ndarray, np.ndarray]:
+        measured = runs.measure(BATCHES)
+        loss, slope = runs.fetch((measured.loss, measured.slope))
+        return abs(loss[far_out.mask].astype(float)), slope[far_out.mask]
+
+    (loss, slope), (first_loss, first_slope) = map(loss_and_slope, (far_out, far_out.moved_to(start.position)))
+    has_grown = far_out.mask.copy()
+    has_grown[far_out.mask] = ~(loss / ESCAPE_FACTOR <= first_loss) & (slope >= first_slope)
+    return has_grown
 
 
-def _snapshot_and_repeats(value: Array, old: Snapshot, rounding: float) -> tuple[Snapshot, Array]:
-    """The new snapshot, and whether every entry equals the old one to rounding, or has decayed to nothing."""
-    size = largest(value)
-    peak = arrays.namespace(value).maximum(old.peak, size)
-
-    def repeats(new: Array, old: Array, peak: Array) -> Array:
-        magnitude, change = abs(new), abs(new - old)
-        dying = (magnitude <= abs(old) + underflow_level(new.dtype)) & (change <= _NEGLIGIBLE * peak[:, None])
-        return (change <= rounding * magnitude) | dying | (new == old)
-
-    return Snapshot(value, size, peak), arrays.holds_in_every_column(repeats, value, old.value, peak)
+def _moments(cells: Cells) -> Any:
+    return cells.carry.moments if cells.training.stops_at_rest else None
 
 
-def _optimizer_floats(cells: Cells) -> Array | None:
-    leaves = jax.tree.leaves(cells.carry.state.opt_state)
-    floats = [leaf for leaf in leaves if leaf.size and jnp.issubdtype(leaf.dtype, jnp.floating)]
-    return arrays.as_rows(floats) if floats and flat_runs.training_of(cells).stops_at_rest else None
+def _first_look(position: jax.Array, moments: jax.Array | None, update: jax.Array) -> Past:
+    size = largest_entry(position)
+    reach = jnp.maximum(jnp.abs(position), jnp.abs(position + update))
+    moments_peak = None if moments is None else largest_entry(moments)
+    return Past(reach, size, size, moments_peak, jnp.int32(0))
+
+
+def _compare(
+    position: jax.Array,
+    moments: jax.Array | None,
+    taken: jax.Array,
+    memory: Memory,
+    *,
+    rounding: jax.Array,
+    depends_on_time: jax.Array,
+) -> tuple[Past, _Signs]:
+    past, size = memory.past, largest_entry(position)
+    peak = jnp.maximum(past.peak, size)
+    is_at_rest = repeats = _repeats(position, memory.position, peak, rounding)
+    moments_peak = None
+    if moments is not None:
+        moments_peak = jnp.maximum(past.moments_peak, largest_entry(moments))
+        is_at_rest &= _repeats(moments, memory.moments, moments_peak, rounding)
+    # A run that does not depend on the time stays in its cycle, whose period may not divide a later round.
+    stays = ~depends_on_time & (past.repeating_since > 0)
+    since = jnp.where(stays, past.repeating_since, jnp.where(repeats, taken, 0))
+    signs = _Signs(size == jnp.inf, is_at_rest, is_far(size, memory.start) & (size >= past.size))
+    return Past(jnp.maximum(past.reach, jnp.abs(position)), size, peak, moments_peak, since), signs
+
+
+def _repeats(new: jax.Array, old: jax.Array, peak: jax.Array, rounding: jax.Array) -> jax.Array:
+    """Does every entry equal the old one to rounding, unless it has decayed to nothing?"""
+    size, change = jnp.abs(new), jnp.abs(new - old)
+    is_dying = (size <= jnp.abs(old) + underflow_level(new.dtype)) & (change <= _NEGLIGIBLE * peak)
+    return jnp.all((change <= rounding * size) | is_dying | (new == old))

@@ -1,20 +1,25 @@
-"""How far a point is from a zero of a vector field, such as the gradient, for every run of a block at once.
+"""How far a run is from a zero of a vector field, such as the gradient.
 
 The size of the field says nothing: in a stiff problem or on a plateau it is small far from any zero. So this
 solves for the Newton step, by conjugate gradients on finite differences, and then tries that step.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from cgd_jax.sweeps.engine import arrays
-from cgd_jax.sweeps.engine.arrays import Array, blockwise, largest
+from cgd_jax._core.precision import underflow_level
 from cgd_jax.sweeps.engine.cells import Cells
+from cgd_jax.sweeps.engine.tiles import largest_entry
 
-Field = Callable[[Cells, Array], Array]
+Field = Callable[[Cells], Any]  # its flat value where each of the chosen runs is
 
+_LEAST_NEAR = 1e-6
+_SHARE_OF_TRAVEL = 0.05  # A run that has hardly moved is not near its goal just because its parameters are large.
+_SHARE_OF_REACH = 0.01  # Nor is a small parameter, just because another has travelled far.
 _ROUNDING_ULPS = 16  # a field this small is what rounding the parameters would leave
 _DIFFERENCE_STEP = 8  # × `near`. The field must be nearly linear over this distance
 _MOST_ITERATIONS = 24
@@ -22,111 +27,136 @@ _REDUCTION = 0.1  # the factor by which a Newton step must shrink the field
 _FAR = 30  # × the radius. Between near and far there is no verdict
 
 
-class Neighbourhood(NamedTuple):
-    """The points that count as near: within `radius` of `center`, entry by entry."""
+def nearness(epsilon: float) -> float:
+    """`near`: the relative distance within which two points count as one, at this machine epsilon."""
+    return max(epsilon**0.5 / 2, _LEAST_NEAR)
 
-    center: Array
-    extent: Array  # the size of each entry: now, or at the start
-    unit: Array  # that, or the distance travelled if it is larger
-    radius: Array
+
+class Neighbourhood(NamedTuple):
+    """Where a run has ended, and the scales by which a distance from there is measured."""
+
+    center: Any
+    start: Any
+    reach: Any  # the largest size of each entry
+    travel: Any  # the furthest that any entry has moved
+
+    @property
+    def extent(self) -> jax.Array:
+        return jnp.maximum(jnp.abs(self.center), jnp.abs(self.start))
+
+    @property
+    def unit(self) -> jax.Array:
+        """Entries drive one another, so each is measured by the run's travel if that is larger than itself."""
+        return jnp.maximum(self.extent, jnp.maximum(self.travel, underflow_level(self.center.dtype)))
+
+    def radius(self, near: jax.Array) -> jax.Array:
+        return jnp.minimum(near * self.unit, _SHARE_OF_TRAVEL * self.travel)
+
+    def is_small_for_each(self, move: jax.Array) -> jax.Array:
+        return jnp.all(jnp.abs(move) <= _SHARE_OF_REACH * self.reach + underflow_level(move.dtype))
 
 
 class ZeroSearch(NamedTuple):
-    near: Array  # a zero is in the neighbourhood
-    far: Array  # there is none for a long way around it
-    significant: Array  # the entries of the field that no rounding of the parameters could explain
-    flat: Array  # the entries that are zero throughout the neighbourhood
+    near: np.ndarray  # a zero is in the neighbourhood
+    far: np.ndarray  # there is none for a long way around it
+    significant: Any  # the entries of the field that no rounding of the parameters could explain
+    flat: Any  # the entries that are zero throughout the neighbourhood
+
+
+class _Linearised(NamedTuple):
+    """The field at the center, what of it is rounding, and the size of the rest."""
+
+    value: Any
+    noise: Any
+    scale: Any
 
 
 class _Solver(NamedTuple):
     """Conjugate gradients in the coordinates of `unit`, with the first residual scaled to 1."""
 
-    step: Array
-    residual: Array
-    direction: Array
-    running: Array
+    step: Any
+    residual: Any
+    direction: Any
+    is_running: Any
 
 
-class _Problem(NamedTuple):
-    around: Neighbourhood
-    value: Array
-    noise: Array
-    scale: Array
+class _Trial(NamedTuple):
+    """Where the field is needed next: along the solver's direction, or at the end of its step once it has stopped."""
+
+    point: Any
+    is_near: Any
+    is_far: Any
 
 
-def perturbed(point: Array, sizes: Array, share: float, phase: float = 0.0) -> Array:
-    """Each entry moved by up to that `share` of its size. The shares are irregular, so that they do not cancel."""
-    wave = arrays.namespace(point).cos(2.4 * arrays.namespace(point).arange(point.shape[1], dtype=point.dtype) + phase)
-    return point + sizes * (share / 2 * (wave + wave / abs(wave)))
+def nudged(point: jax.Array, other: jax.Array, is_free: jax.Array, *, share: jax.Array, phase: jax.Array) -> jax.Array:
+    """Move each entry by up to that `share` of its size here or in `other`, whichever is larger."""
+    # The shares are irregular, so that they do not cancel.
+    wave = jnp.cos(2.4 * jnp.arange(point.size, dtype=point.dtype) + phase)
+    sizes = jnp.maximum(jnp.abs(point), jnp.abs(other))
+    return jnp.where(is_free, point + sizes * (share / 2 * (wave + jnp.sign(wave))), point)
 
 
-def find_zero(field: Field, cells: Cells, around: Neighbourhood, near: float, epsilon: float) -> ZeroSearch:
-    """Where the zero of `field` is. `near` is the relative radius, as in `outcomes`."""
+def find_zero(field: Field, cells: Cells, around: Neighbourhood, *, rises: bool) -> ZeroSearch:
+    """Where the zero of `field` is. It `rises` through a stable zero as a gradient does, or falls as an update does."""
+    epsilon = cells.training.epsilon
+    near = nearness(epsilon)
+    sign = 1.0 if rises else -1.0
     h = _DIFFERENCE_STEP * near
-    value, *nearby = (field(cells, point) for point in (around.center, *_perturbed_points(around, h)))
-    problem, solver, significant, flat = _begin(around, value, nearby, _ROUNDING_ULPS * epsilon / h)
-    for _ in range(min(_MOST_ITERATIONS, value.shape[1] + 1)):
-        if not (rows := cells.select(solver.running)).count:
+
+    def nearby(other: Any, phase: float) -> Any:
+        return field(cells.moved_to(cells.each(nudged, around.center, other, cells.mask, share=h, phase=phase)))
+
+    values = field(cells), nearby(around.center, 0.0), nearby(around.start, 1.0)
+    line, solver, significant, flat = cells.each(_begin, around, *values, share=_ROUNDING_ULPS * epsilon / h, sign=sign)
+    del values
+    is_at_zero = ~cells.fetch(solver.is_running)
+    for _ in range(min(_MOST_ITERATIONS, around.center.shape[1] + 1)):
+        if not (running := cells.where(cells.fetch(solver.is_running))):
             break
-        part, part_solver = arrays.take((problem, solver), rows.index)
-        there = field(cells.take(rows), _ahead(part.around, part_solver.direction, h))
-        solver = arrays.put(solver, rows.index, _iterate(part, part_solver, there, h))
-    is_near, is_far, doubtful, point = _distance(problem, solver.step)
-    if (rows := cells.select(doubtful)).count:
-        part, point = arrays.take((problem, point), rows.index)
-        is_near = arrays.put(is_near, rows.index, _has_fallen(part, field(cells.take(rows), point)))
-    return ZeroSearch(is_near, is_far, significant, flat)
+        there = field(running.moved_to(cells.each(_next_trial, around, solver, near=near, is_over=False).point))
+        solver = cells.each(_iterate, around, line, solver, there, near=near, sign=sign)
+    trial = cells.each(_next_trial, around, solver, near=near, is_over=True)
+    is_near = is_at_zero
+    if doubtful := cells.where(~is_at_zero & cells.fetch(trial.is_near)):
+        has_fallen = cells.each(_has_fallen, around, line, field(doubtful.moved_to(trial.point)))
+        is_near = is_near | (doubtful.mask & cells.fetch(has_fallen))
+    return ZeroSearch(cells.mask & is_near, cells.mask & cells.fetch(trial.is_far), significant, flat)
 
 
-@blockwise
-def _perturbed_points(around: Neighbourhood, h: float) -> tuple[Array, Array]:
-    return perturbed(around.center, abs(around.center), h), perturbed(around.center, around.extent, h, phase=1.0)
-
-
-@blockwise
 def _begin(
-    around: Neighbourhood, value: Array, nearby: list[Array], share: float
-) -> tuple[_Problem, _Solver, Array, Array]:
-    xp, size = arrays.namespace(value), abs(value)
-    relative, absolute = (abs(other - value) for other in nearby)
+    around: Neighbourhood, value: Any, relative: Any, absolute: Any, *, share: Any, sign: Any
+) -> tuple[_Linearised, _Solver, jax.Array, jax.Array]:
+    size, relative, absolute = jnp.abs(value), jnp.abs(relative - value), jnp.abs(absolute - value)
     # This is the backward error of Oettli and Prager, with |H||x| from the two perturbations.
-    noise = share * xp.maximum(relative, absolute)
-    residual = xp.where(size > noise, -value * around.unit, 0)
-    scale = largest(residual)
-    running = scale != 0
-    scale = xp.where(running, scale, 1)[:, None]
-    solver = _Solver(xp.zeros_like(residual), residual / scale, residual / scale, running)
-    return _Problem(around, value, noise, scale), solver, size > relative, (size == 0) & (noise == 0)
+    noise = share * jnp.maximum(relative, absolute)
+    residual = jnp.where(size <= noise, 0, -sign * value * around.unit)
+    scale = largest_entry(residual)
+    residual /= jnp.where(scale > 0, scale, 1)
+    solver = _Solver(jnp.zeros_like(residual), residual, residual, ~jnp.all(size <= noise))
+    return _Linearised(value, noise, scale), solver, size > relative, size + relative + absolute == 0
 
 
-@blockwise
-def _ahead(around: Neighbourhood, direction: Array, h: float) -> Array:
-    return around.center + direction * around.unit * (h / largest(direction))[:, None]
+def _next_trial(around: Neighbourhood, solver: _Solver, *, near: Any, is_over: Any) -> _Trial:
+    ahead = solver.direction * (_DIFFERENCE_STEP * near / largest_entry(solver.direction))
+    move, radius = solver.step * around.unit, around.radius(near)
+    is_near = jnp.all(jnp.abs(move) <= radius) & around.is_small_for_each(move)
+    point = around.center + jnp.where(is_over, move, ahead * around.unit)
+    return _Trial(point, is_near, jnp.any(jnp.abs(move) > _FAR * radius))
 
 
-@blockwise
-def _iterate(problem: _Problem, solver: _Solver, there: Array, h: float) -> _Solver:
-    (around, value, noise, scale), (step, residual, direction, _), xp = problem, solver, arrays.namespace(there)
-    product = (there - value) * around.unit / scale * (largest(direction) / h)[:, None]
-    square, curvature = (residual**2).sum(1), (direction * product).sum(1)
-    length = xp.where(curvature > 0, square / curvature, np.inf)[:, None]
-    step, residual = xp.where(direction == 0, step, step + length * direction), residual - length * product
-    direction = residual + ((residual**2).sum(1) / square)[:, None] * direction
-    unresolved = (abs(residual) * scale > noise * around.unit).any(1)
-    return _Solver(step, residual, direction, unresolved & (abs(step) * around.unit <= _FAR * around.radius).all(1))
+def _iterate(around: Neighbourhood, line: _Linearised, solver: _Solver, there: Any, *, near: Any, sign: Any) -> _Solver:
+    step, residual, direction, is_running = solver
+    difference = sign * (there - line.value) * around.unit / line.scale
+    product = difference * (largest_entry(direction) / (_DIFFERENCE_STEP * near))
+    square, curvature = jnp.sum(residual**2), jnp.sum(direction * product)
+    length = jnp.where(curvature > 0, square / curvature, jnp.inf)
+    step = jnp.where(is_running & (direction != 0), step + length * direction, step)
+    residual -= length * product
+    direction = residual + jnp.sum(residual**2) / square * direction
+    is_unresolved = jnp.any(jnp.abs(residual) * line.scale > line.noise * around.unit)
+    is_in_range = jnp.all(jnp.abs(step) * around.unit <= _FAR * around.radius(near))
+    return _Solver(step, residual, direction, is_running & is_unresolved & is_in_range)
 
 
-@blockwise
-def _distance(problem: _Problem, step: Array) -> tuple[Array, Array, Array, Array]:
-    """Which runs are at a zero already, which are far from one, which may be near one, and where that would be."""
-    around = problem.around
-    move = step * around.unit
-    at_zero = (abs(problem.value) <= problem.noise).all(1)
-    is_far = (abs(move) > _FAR * around.radius).any(1)
-    return at_zero, is_far, ~at_zero & (abs(move) <= around.radius).all(1), around.center + move
-
-
-@blockwise
-def _has_fallen(problem: _Problem, there: Array) -> Array:
-    goal = _REDUCTION * largest(problem.value * problem.around.unit * (abs(problem.value) > problem.noise))
-    return ((abs(there) <= problem.noise) | (abs(there) * problem.around.unit <= goal[:, None])).all(1)
+def _has_fallen(around: Neighbourhood, line: _Linearised, there: jax.Array) -> jax.Array:
+    return jnp.all((jnp.abs(there) <= line.noise) | (jnp.abs(there) * around.unit <= _REDUCTION * line.scale))

@@ -50,11 +50,13 @@ def trace_update(name: str, observer: Observer, run: Run, state: State, steps: j
         return _trace_for_a_loop(update, observer.init(run, steps), lambda record: record, state)
 
 
-def trace_result(name: str, observer: Observer, run: Run, state: State, record: PyTree) -> tuple[Traced, list[Any]]:
+def trace_result(
+    name: str, observer: Observer, run: Run, state: State, record: PyTree, check: Callable[[Any], PyTree] = one_array
+) -> tuple[Traced, list[Any]]:
     """The observer's result as a function of its record, the state and the steps taken, and what that reads."""
 
-    def result(record: PyTree, state: State, taken: jax.Array) -> jax.Array:
-        return one_array(observer.result(record, _resume(run, state, taken)))
+    def result(record: PyTree, state: State, taken: jax.Array) -> PyTree:
+        return check(observer.result(record, _resume(run, state, taken)))
 
     with _blamed_on(name):
         return trace(result, record, state, _TAKEN)

@@ -1,29 +1,31 @@
 """`sweep`: a grid of runs, and how each ended."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib
 import math
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
 import jax
 import numpy as np
 
-from cgd_jax._core.checks import as_count
+from cgd_jax._core.checks import as_count, check_choice
 from cgd_jax.run import Run
-from cgd_jax.sweeps.datasets import OUTPUTS, check_shapes, extra_dims, to_dataset
+from cgd_jax.sweeps.datasets import OUTPUTS, check_shapes, extra_dims, result_bytes, to_dataset
 from cgd_jax.sweeps.engine import hosts
-from cgd_jax.sweeps.engine.checkpoint import Checkpoint
-from cgd_jax.sweeps.engine.job import GridJob, progress_bar
-from cgd_jax.sweeps.engine.layout import CPU_LARGE_GRID, check_fits, sweep_devices, tree_bytes
-from cgd_jax.sweeps.engine.program import round_ends
+from cgd_jax.sweeps.engine.backends import BACKENDS
+from cgd_jax.sweeps.engine.job import Job
+from cgd_jax.sweeps.engine.layout import Layout
+from cgd_jax.sweeps.engine.running import Share, open_sweep
 from cgd_jax.sweeps.grid import Axis, read_axes, traced_values
-from cgd_jax.sweeps.observers import Observer, for_large_grid, read_observers
-from cgd_jax.sweeps.outcomes import last_span
+from cgd_jax.sweeps.observers import Observer, for_grid, read_observers
+from cgd_jax.sweeps.outcomes import Judge
 from cgd_jax.sweeps.resolution import check_resolved
+from cgd_jax.sweeps.resources import check_fits, progress_bar
+from cgd_jax.sweeps.rounds import last_span, round_ends
 from cgd_jax.sweeps.training import Training
 
 if TYPE_CHECKING:
@@ -66,9 +68,10 @@ def sweep(
         checkpoint: A folder for the sweep's progress. The same call resumes from it.
         stop_early: Whether a run ends once its state repeats. By default it does, unless it has
             minibatches or a step counter, with which it could move again. Divergence always ends it.
-        backend: How runs step together. "scalar" writes a small step out entry by entry, and falls back to
-            "vmap" where it cannot. "auto" takes it where the job repays its compilation.
-        tile_size: How many runs step together. The default comes from the device and the run's memory.
+        backend: How runs step together. "scalar" writes a small step out entry by entry. Where it cannot, it
+            warns and falls back to "vmap". "auto" takes it where the job repays its compilation.
+        tile_size: How many runs step together. The default comes from the device and the run. A tile that does
+            not fit in memory is halved until it does.
         progress: Whether to show a progress bar. By default one appears after two seconds.
 
     Returns:
@@ -83,63 +86,82 @@ def sweep(
         >>> result.outcome.astype(str).values.tolist()
         ['converged', 'periodic', 'diverged']
     """
-    options = {"stop_early": stop_early, "backend": backend, "tile_size": tile_size, "progress": progress}
-    return sweep_points(make_run, read_axes(grid), {}, steps, observe=observe, checkpoint=checkpoint, **options)
+    with hosts.together():
+        axes = read_axes(grid)
+        sweeper = Sweeper(make_run, steps, observe, stop_early=stop_early, backend=backend, tile_size=tile_size)
+        return sweeper.run(axes, checkpoint=checkpoint, progress=progress)
 
 
-def sweep_points(
-    make_run: Callable[..., Run],
-    axes: Mapping[str, Axis],
-    pointwise: Mapping[str, np.ndarray],
-    steps: int,
-    *,
-    observe: Mapping[str, Any] | None = None,
-    checkpoint: str | os.PathLike[str] | None = None,
-    stop_early: bool | None = None,
-    backend: str = "auto",
-    tile_size: int | None = None,
-    progress: bool | None = None,
-    traces: dict[tuple[int, ...], tuple[Training, list[Any]]] | None = None,
-) -> "xr.Dataset":
-    """`sweep`, where `make_run` also takes the `pointwise` settings, which have a value at each point of the grid.
+@dataclasses.dataclass
+class Sweeper:
+    """Sweeps of one `make_run`, which may differ in the values of their numeric settings. It is traced only once."""
 
-    Calls that differ only in the values of their numeric settings can share one dict of `traces`, which they fill.
-    """
-    steps, lengths = as_count("steps", steps, least=0), [len(axis.labels) for axis in axes.values()]
-    if clashes := [name for name in axes if name in OUTPUTS]:
-        raise ValueError(f"Axis {clashes[0]!r} has the name of an output. Rename it: the outputs are {OUTPUTS}.")
-    observers = read_observers(observe, {*OUTPUTS, *axes})
-    check_fits(cells := math.prod(lengths))
-    if cells >= CPU_LARGE_GRID and sweep_devices()[0].platform == "cpu":
-        observers = for_large_grid(observers)
-    traces = {} if traces is None else traces
-    looped = {name: axis.static_values for name, axis in axes.items() if axis.static_values is not None}
-    mapped = {name: traced_values(axis.labels) for name, axis in axes.items() if name not in looped}
-    ends = round_ends(steps, last_span(steps))
+    make_run: Callable[..., Run]
+    steps: int
+    observe: Mapping[str, Any] | None
+    stop_early: bool | None = None
+    backend: str = "auto"
+    tile_size: int | None = None
+    _traces: dict[tuple[int, ...], tuple[Training, list[Any]]] = dataclasses.field(default_factory=dict)
+    _layouts: dict[int, Layout] = dataclasses.field(default_factory=dict)
 
-    def prepare(position: tuple[int, ...]) -> GridJob:
-        chosen = dict(zip(looped, position, strict=True))
+    def __post_init__(self) -> None:
+        self.steps = as_count("steps", self.steps, least=0)
+        self.tile_size = None if self.tile_size is None else as_count("tile_size", self.tile_size)
+        check_choice("backend", self.backend, BACKENDS)
+
+    def run(
+        self,
+        axes: Mapping[str, Axis],
+        pointwise: Mapping[str, np.ndarray] | None = None,
+        *,
+        checkpoint: str | os.PathLike[str] | None = None,
+        progress: bool | None = None,
+    ) -> "xr.Dataset":
+        """The sweep over `axes`. `make_run` also takes the `pointwise` settings, which have a value in each cell."""
+        if clashes := [name for name in axes if name in OUTPUTS]:
+            raise ValueError(f"Axis {clashes[0]!r} has the name of an output. Rename it: the outputs are {OUTPUTS}.")
+        check_fits(cells := math.prod(len(axis.labels) for axis in axes.values()))
+        observers = for_grid(read_observers(self.observe, {*OUTPUTS, *axes}), cells)
+        static = {name: axis for name, axis in axes.items() if axis.static_values is not None}
+        # Every job is traced before any runs, so that a mistake in the last costs no work.
+        positions = np.ndindex(*(len(axis.labels) for axis in static.values()))
+        jobs = [self._job(axes, dict(zip(static, at, strict=True)), pointwise or {}, observers) for at in positions]
+        check_shapes([job.training for job in jobs])
+        check_fits(cells, result_bytes(jobs[0].training, self.steps))
+        dims = extra_dims(jobs[0].training, axes)
+        names = [[name, axis.static_values and axis.labels.astype(str).tolist()] for name, axis in axes.items()]
+        store = open_sweep(jobs, checkpoint, {"set of axes": names})
+        shares = [Share(job, store, part, self._layouts.get(part)) for part, job in enumerate(jobs)]
+        self._layouts = self._layouts or {share.part: share.layout for share in shares}
+        importlib.import_module("xarray")  # It takes as long as a small compilation, and can pass beside it.
+        for share in shares:
+            share.fit()
+        with progress_bar(cells, "runs", progress) as bar:
+            parts = [share.run(bar) for share in shares]
+        order = [*static, *(name for name in axes if name not in static)]
+        return to_dataset(parts, axes, order, dims, jobs[0].training.histories, self.steps)
+
+    def _job(
+        self,
+        axes: Mapping[str, Axis],
+        chosen: Mapping[str, int],
+        pointwise: Mapping[str, np.ndarray],
+        observers: Mapping[str, Observer],
+    ) -> Job:
+        """The job for the `chosen` position on each static axis."""
+        mapped = {name: traced_values(axis.labels) for name, axis in axes.items() if name not in chosen}
+        values = dict(zip(mapped, np.meshgrid(*mapped.values(), indexing="ij", sparse=True), strict=True))
         here = tuple(chosen.get(name, slice(None)) for name in axes)
-        points = {name: traced_values(values[here]).ravel() for name, values in pointwise.items()}
-        bound = functools.partial(make_run, **{name: looped[name][index] for name, index in chosen.items()})
-        if position not in traces:
-            traces[position] = _trace(bound, mapped | points, observers, stop_early)
-        program, data = traces[position]
-        check_resolved(mapped, [*mapped, *points], program)
-        return GridJob.prepare(program, (data, np.int32(steps)), mapped, ends, tile_size, backend, points)
-
-    # Every job is traced before any runs, so that a mistake in the last costs no work.
-    jobs = [prepare(position) for position in np.ndindex(*map(len, looped.values()))]
-    check_shapes(jobs)
-    check_fits(cells, tree_bytes(jobs[0].output_shapes))
-    dims = extra_dims(jobs[0], observers, axes)
-    with hosts.failing_together():
-        store = None if checkpoint is None else _open_checkpoint(checkpoint, jobs, axes)
-    jobs = [job.compiling(store, part) for part, job in enumerate(jobs)]
-    importlib.import_module("xarray")  # It takes as long as a small compilation, and can pass beside it.
-    with progress_bar(cells, "runs", progress) as bar:
-        parts = [job.run(bar, store, part) for part, job in enumerate(jobs)]
-    return to_dataset(parts, axes, [*looped, *mapped], dims, observers, steps)
+        values |= {name: traced_values(np.asarray(array[here])) for name, array in pointwise.items()}
+        if (position := tuple(chosen.values())) not in self._traces:
+            settings = {name: (axes[name].static_values or [])[index] for name, index in chosen.items()}
+            make_run = functools.partial(self.make_run, **settings)
+            self._traces[position] = _trace(make_run, values, observers, self.stop_early)
+        training, data = self._traces[position]
+        check_resolved(mapped, list(values), training)
+        grid, ends = tuple(map(len, mapped.values())), round_ends(self.steps, last_span(self.steps))
+        return Job(training, Judge(), data, grid, values, ends, backend=self.backend, tile_size=self.tile_size)
 
 
 def _trace(
@@ -155,7 +177,7 @@ def _trace(
     except (TypeError, IndexError) as error:
 
         def builds_with(traced: list[str]) -> bool:
-            plain = {name: axis[0].item() for name, axis in axes.items() if name not in traced}
+            plain = {name: axis.flat[0].item() for name, axis in axes.items() if name not in traced}
             with contextlib.suppress(TypeError, IndexError):
                 Training.of(functools.partial(make_run, **plain), {n: values[n] for n in traced}, observers, None)
                 return True
@@ -164,19 +186,3 @@ def _trace(
         if axes and builds_with([]):
             raise TracedAxisError([name for name in axes if not builds_with([name])] or list(axes)) from error
         raise
-
-
-def _open_checkpoint(path: str | os.PathLike[str], jobs: list[GridJob], axes: Mapping[str, Axis]) -> Checkpoint:
-    identities = [job.identity() for job in jobs]
-    static = [[name, axis.static_values and axis.labels.astype(str).tolist()] for name, axis in axes.items()]
-    digests = [digest for job in jobs for digest in job.tiles.program.result_digests]  # pyrefly: ignore
-    identity: dict[str, Any] = {"set of axes": static}
-    identity |= {aspect: [each[aspect] for each in identities] for aspect in identities[0]}
-    identity["loss, optimiser, observer, precision or stop_early"] = digests
-    checkpoint = Checkpoint(path, identity)
-    if None in digests:
-        cause = "the run gets values from a Python callback, which cannot be checked."
-        if checkpoint.has_progress:
-            raise ValueError(f"The checkpoint {checkpoint.folder} cannot be resumed: {cause} Delete it to start again.")
-        warnings.warn(f"This sweep cannot resume: {cause}", stacklevel=4)
-    return checkpoint

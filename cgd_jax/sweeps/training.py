@@ -1,20 +1,17 @@
 """A user's `make_run` as a program for the engine."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from cgd_jax._core.precision import full_precision, working_dtype
+from cgd_jax._core import jax_internals
+from cgd_jax._core.precision import full_precision, widen
 from cgd_jax._core.tracing import Traced, trace
 from cgd_jax.run import PyTree, Run
-from cgd_jax.sweeps import outcomes, reviews
-from cgd_jax.sweeps.engine.cells import Cells
-from cgd_jax.sweeps.engine.program import CellFunction, Log, Round
-from cgd_jax.sweeps.engine.replay import replay
-from cgd_jax.sweeps.observers import History, Observer
+from cgd_jax.sweeps.observers import History, Observer, one_array
 from cgd_jax.sweeps.stepping import State, Stepped, trace_result, trace_step, trace_update
 
 
@@ -40,7 +37,7 @@ class TracedObserver(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Training:
-    """Train, observe and judge one run. It holds traces only, so it equals any that computes the same."""
+    """Train and observe one run. It holds traces only, so it equals any that computes the same."""
 
     setup: Traced  # from the grid point and the steps, to the closures and the first carry
     train: Traced
@@ -56,6 +53,7 @@ class Training:
         values: Mapping[str, jax.ShapeDtypeStruct],
         observers: Mapping[str, Observer],
         stop_early: bool | None,
+        check_result: Callable[[Any], PyTree] = one_array,
     ) -> tuple["Training", list[Any]]:
         """The program, and the arrays that `make_run` closed over."""
         found: dict[str, Any] = {}
@@ -70,7 +68,7 @@ class Training:
             closures, carry, traced = Closures(closure, [], []), Carry(state, []), []
             for name, observer in observers.items():
                 record, update, update_closure = trace_update(name, observer, run, state, steps)
-                result, result_closure = trace_result(name, observer, run, state, record)
+                result, result_closure = trace_result(name, observer, run, state, record, check_result)
                 traced.append(
                     TracedObserver(name, update, result, observer.every if isinstance(observer, History) else None)
                 )
@@ -96,7 +94,11 @@ class Training:
     @property
     def result_digests(self) -> list[str | None]:
         """What the program computes, in terms that hold in any process. None stands for a callback."""
-        functions = [self.setup, self.train, *(function for each in self.observers for function in each[1:3])]
+        functions = [
+            self.setup,
+            self.train,
+            *(function for each in self.observers for function in (each.update, each.result)),
+        ]
         settings = self.has_batches, self.stops_at_rest, [(each.name, each.every) for each in self.observers]
         return [*(function.result_digest for function in functions), str(settings)]
 
@@ -106,51 +108,66 @@ class Training:
         return not (self.depends_on_time and self.stops_at_rest)
 
     @property
-    def logs(self) -> dict[str, Log]:
-        return {
-            each.name: Log(each.every, lambda carry, number=number: carry.records[number][0])
-            for number, each in enumerate(self.observers)
-            if each.every is not None
-        }
+    def histories(self) -> dict[str, int]:
+        """The steps between the rows of each observer that keeps a history."""
+        return {each.name: each.every for each in self.observers if each.every is not None}
 
     @property
-    def mapped(self) -> list[CellFunction]:
-        return [self.loss_and_grad, self.observed] if self.observers else [self.loss_and_grad]
+    def observed_shapes(self) -> dict[str, PyTree]:
+        """The result of each observer. Of a history, it is one row."""
+        return {each.name: each.result.out_shapes for each in self.observers}
 
-    def output_shapes(self, shapes_of: Callable[[CellFunction], PyTree]) -> dict[str, jax.ShapeDtypeStruct]:
-        stepped = self.train.out_shapes
-        dtypes = {"outcome": jnp.int8, "steps": jnp.int32, "grad_norm": working_dtype(stepped.grad)}
-        shapes = {name: jax.ShapeDtypeStruct((), dtype) for name, dtype in dtypes.items()}
-        return (
-            shapes
-            | dict.fromkeys(("loss", "start_loss"), stepped.loss)
-            | {each.name: each.result.out_shapes for each in self.observers}
-        )
+    @property
+    def epsilon(self) -> float:
+        """The machine epsilon of the coarsest parameter."""
+        return max(float(jnp.finfo(leaf.dtype).eps) for leaf in jax.tree.leaves(self.train.out_shapes.state.params))
+
+    def rings(self, carry: Carry) -> dict[str, Any]:
+        """The buffer that holds the latest rows of each history."""
+        pairs = zip(self.observers, carry.records, strict=True)
+        return {each.name: record.ring for each, record in pairs if each.every is not None}
 
     def start(self, data: PyTree, values: Mapping[str, jax.Array]) -> tuple[Closures, Carry]:
         closure, steps = data
-        return replay(self.setup, closure, values, steps)
+        return _replay(self.setup, closure, values, steps)
 
     def step(self, closures: Closures, carry: Carry, step: jax.Array) -> Carry:
         parts = zip(self.observers, closures.updates, carry.records, strict=True)
-        records = [replay(each.update, closure, record, carry.state, step) for each, closure, record in parts]
-        return Carry(replay(self.train, closures.step, carry.state, step).state, records)
+        records = [_replay(each.update, closure, record, carry.state, step) for each, closure, record in parts]
+        return Carry(_replay(self.train, closures.step, carry.state, step).state, records)
 
-    def loss_and_grad(self, closures: Closures, carry: Carry, step: jax.Array) -> tuple[jax.Array, PyTree]:
-        return replay(self.train, closures.step, carry.state, step, wanted=Stepped(False, True, True, False))[1:3]
+    def measure(self, closures: Closures, carry: Carry, step: jax.Array, batches: jax.Array) -> tuple[PyTree, ...]:
+        """The loss, the gradient and the update, as their means over the next `batches` batches if there are any."""
 
-    def updates(self, closures: Closures, carry: Carry, step: jax.Array) -> PyTree:
-        return replay(self.train, closures.step, carry.state, step, wanted=Stepped(False, False, False, True)).updates
+        def on_batch(ahead: Any) -> tuple[PyTree, ...]:
+            wanted = Stepped(state=False, loss=True, grad=True, updates=True)
+            found = _replay(self.train, closures.step, carry.state, step + ahead, wanted=wanted)
+            return found.loss, found.grad, found.updates
+
+        def add_batch(ahead: jax.Array, means: tuple[PyTree, ...]) -> tuple[PyTree, ...]:
+            return jax.tree.map(
+                lambda mean, new: mean + widen(new) / batches.astype(mean.dtype), means, on_batch(ahead)
+            )
+
+        if not self.has_batches:
+            return on_batch(0)
+        shapes = self.train.out_shapes
+        zeros = widen(jax.tree.map(jnp.zeros_like, (shapes.loss, shapes.grad, shapes.updates)))
+        loss, grad, updates = jax.lax.fori_loop(jnp.int32(0), batches, add_batch, zeros)
+        return loss.astype(shapes.loss.dtype), grad, updates
 
     def observed(self, closures: Closures, carry: Carry, step: jax.Array) -> dict[str, jax.Array]:
         parts = zip(self.observers, closures.results, carry.records, strict=True)
-        return {each.name: replay(each.result, closure, record, carry.state, step) for each, closure, record in parts}
+        return {each.name: _replay(each.result, closure, record, carry.state, step) for each, closure, record in parts}
 
-    def remember(self, cells: Cells) -> reviews.Memory:
-        return reviews.first_memory(cells)
 
-    def review(self, cells: Cells, ended: Round) -> tuple[reviews.Memory, Any]:
-        return reviews.review(cells, ended)
+def _replay(function: Traced, closure: Sequence[Any], *args: PyTree, wanted: PyTree = True) -> PyTree:
+    """`function(closure, *args)` for one cell: on one device, and with no part in any other cell.
 
-    def report(self, cells: Cells, steps: int) -> dict[str, Any]:
-        return outcomes.judge(cells, steps) | (cells.map(self.observed) if self.observers else {})
+    `wanted` is a prefix of the outputs. Those under a False are None, and are not computed.
+    """
+    flags = jax.tree.leaves(jax.tree.broadcast(wanted, function.out_shapes))
+    # A debug callback should fire in a training step, and not in a review.
+    jaxpr = function.jaxpr if all(flags) else jax_internals.silently_computing(function.jaxpr, flags)
+    outputs = iter(jax_internals.evaluate_alone(jaxpr, [*closure, *jax.tree.leaves(args)]))
+    return function.out_tree.unflatten([jnp.asarray(next(outputs)) if flag else None for flag in flags])

@@ -13,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl import app, flags
-from sweep_workloads import TUNED, UNSEEN, Workload
+from sweep_unseen import UNSEEN
+from sweep_workloads import TUNED, Workload
 from timing import print_table, seconds, side_by_side
 
 from cgd_jax import sweep

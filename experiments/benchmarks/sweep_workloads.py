@@ -1,4 +1,4 @@
-"""The sweeps that `sweep_speed.py` times. The engine's sizes were chosen on `TUNED`, and none on `UNSEEN`."""
+"""The sweeps on which the engine's sizes and rules were chosen."""
 
 import functools
 from collections.abc import Callable
@@ -20,7 +20,7 @@ class Workload(NamedTuple):
     x64: bool = False
 
 
-def _normal(*shape: int) -> np.ndarray:
+def normal(*shape: int) -> np.ndarray:
     return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
 
 
@@ -67,7 +67,7 @@ def network(
 
 
 def ridge() -> Workload:
-    x, y = _normal(100, 20), _normal(100)
+    x, y = normal(100, 20), normal(100)
 
     def make_run(eta: jax.Array, decay: jax.Array) -> Run:
         return Run(lambda w: jnp.mean((x @ w - y) ** 2) + decay * w @ w, jnp.zeros(20), optax.sgd(eta))
@@ -76,7 +76,7 @@ def ridge() -> Workload:
 
 
 def low_rank() -> Workload:
-    target, left, right = _normal(8, 8), _normal(8, 3), _normal(3, 8)
+    target, left, right = normal(8, 8), normal(8, 3), normal(3, 8)
 
     def make_run(eta: jax.Array, scale: jax.Array) -> Run:
         return Run(lambda w: jnp.sum((w[0] @ w[1] - target) ** 2), (scale * left, scale * right), optax.sgd(eta))
@@ -85,13 +85,53 @@ def low_rank() -> Workload:
 
 
 def tiny_network(width: int, rows: int) -> Workload:
-    x, y = _normal(rows, 2), _normal(rows, 1)
+    x, y = normal(rows, 2), normal(rows, 1)
 
     def make_run(eta: jax.Array, seed: jax.Array) -> Run:
         layers = problems.init_mlp(jax.random.key(seed), [2, width, width, 1])
         return Run(lambda layers: jnp.mean((problems.mlp(layers, x) - y) ** 2), layers, optax.sgd(eta))
 
     return Workload(make_run, {"eta": np.geomspace(0.01, 1, 128), "seed": np.arange(8)}, 500)
+
+
+def matrix_chain() -> Workload:
+    target, start = normal(8, 8), np.eye(8, dtype=np.float32) + 0.1 * normal(4, 8, 8)
+
+    def make_run(eta: jax.Array, scale: jax.Array) -> Run:
+        def loss(matrices: list[jax.Array]) -> jax.Array:
+            return jnp.mean((functools.reduce(jnp.matmul, matrices) - target) ** 2)
+
+        return Run(loss, list(scale * start), optax.sgd(eta))
+
+    return Workload(make_run, {"eta": np.geomspace(1e-3, 0.3, 64), "scale": np.linspace(0.5, 1, 16)}, 1000)
+
+
+def noisy_quadratic() -> Workload:
+    curvatures = np.geomspace(0.01, 1, 8, dtype=np.float32)
+
+    def make_run(eta: jax.Array, seed: jax.Array) -> Run:
+        def loss(w: jax.Array, noise: jax.Array) -> jax.Array:
+            return jnp.sum(curvatures * (w - noise) ** 2) / 2
+
+        def draw(key: jax.Array, step: jax.Array) -> jax.Array:
+            return jax.random.normal(key, 8)
+
+        return Run(loss, jnp.ones(8), optax.sgd(eta, 0.9), batch_fn=draw, key=jax.random.key(seed))
+
+    return Workload(make_run, {"eta": np.geomspace(1e-3, 3, 20), "seed": np.arange(200)}, 1000)
+
+
+def softmax_regression() -> Workload:
+    x = normal(150, 4)
+    labels = (x @ normal(4, 3)).argmax(1)
+
+    def make_run(eta: jax.Array, decay: jax.Array) -> Run:
+        def loss(w: tuple[jax.Array, jax.Array]) -> jax.Array:
+            return problems.cross_entropy(x @ w[0] + w[1], labels)
+
+        return Run(loss, (jnp.zeros((4, 3)), jnp.zeros(3)), optax.adamw(eta, weight_decay=decay))
+
+    return Workload(make_run, {"eta": np.geomspace(1e-3, 3, 32), "decay": np.geomspace(1e-3, 1, 16)}, 500)
 
 
 def beale() -> Workload:
@@ -136,7 +176,7 @@ def deep_chain() -> Workload:
 
 
 def matrix_completion() -> Workload:
-    target, seen = _normal(10, 2) @ _normal(2, 10), _normal(10, 10) > 0
+    target, seen = normal(10, 2) @ normal(2, 10), normal(10, 10) > 0
 
     def make_run(eta: jax.Array, seed: jax.Array) -> Run:
         start = tuple(0.1 * jax.random.normal(jax.random.key(seed), (2, 10, 4)))
@@ -146,8 +186,8 @@ def matrix_completion() -> Workload:
 
 
 def logistic() -> Workload:
-    x = _normal(1000, 50)
-    batch_fn = problems.minibatches((x, np.sign(x[:, 0] + _normal(1000))), 32)
+    x = normal(1000, 50)
+    batch_fn = problems.minibatches((x, np.sign(x[:, 0] + normal(1000))), 32)
 
     def make_run(eta: jax.Array, seed: jax.Array) -> Run:
         def loss(w: jax.Array, batch: Any) -> jax.Array:
@@ -159,8 +199,8 @@ def logistic() -> Workload:
 
 
 def phase_retrieval() -> Workload:
-    x = _normal(400, 100)
-    y = (x @ _normal(100)) ** 2 / 100
+    x = normal(400, 100)
+    y = (x @ normal(100)) ** 2 / 100
 
     def make_run(eta: jax.Array, seed: jax.Array) -> Run:
         start = jax.random.normal(jax.random.key(seed), 100) / 10
@@ -170,13 +210,13 @@ def phase_retrieval() -> Workload:
 
 
 def teacher() -> Workload:
-    x = _normal(64, 8)
+    x = normal(64, 8)
 
     def make_run(eta: jax.Array, scale: jax.Array) -> Run:
         def loss(w: Any) -> jax.Array:
             return jnp.mean((jnp.tanh(x @ w[0]) @ w[1] - np.sin(x[:, 0])) ** 2)
 
-        return Run(loss, (scale * _normal(8, 32), scale * _normal(32)), optax.sgd(eta, 0.9))
+        return Run(loss, (scale * normal(8, 32), scale * normal(32)), optax.sgd(eta, 0.9))
 
     return Workload(make_run, {"eta": np.geomspace(1e-3, 3, 32), "scale": np.geomspace(0.03, 1, 16)}, 1000)
 
@@ -192,14 +232,15 @@ TUNED: dict[str, Callable[[], Workload]] = {
     "rosenbrock": chained_rosenbrock,
     "ridge": ridge,
     "low-rank": low_rank,
+    "matrix-chain": matrix_chain,
+    "noisy-quadratic": noisy_quadratic,
+    "softmax": softmax_regression,
     "network-8": functools.partial(tiny_network, 8, 16),
     "network-16": functools.partial(tiny_network, 16, 32),
     "quadratic-100": functools.partial(diagonal_quadratic, 100, 2048, 5000),
     "quadratic-1e5": functools.partial(diagonal_quadratic, 100_000, 40, 300),
     "network": functools.partial(network, [32, 32], optax.sgd, np.geomspace(0.01, 0.5, 16), 100),
     "network-batches": functools.partial(network, [32, 32], optax.adam, np.geomspace(1e-4, 0.1, 16), 300, 32),
-}
-UNSEEN: dict[str, Callable[[], Workload]] = {
     "camel": camel,
     "deep-chain": deep_chain,
     "matrix-completion": matrix_completion,

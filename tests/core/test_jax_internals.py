@@ -38,7 +38,7 @@ def clipped_sine():
 
 def test_no_other_module_uses_what_is_unstable():
     own = Path(jax_internals.__file__)
-    others = [path for path in PACKAGE.rglob("*.py") if path != own and not path.is_relative_to(PACKAGE / "sweeps")]
+    others = [path for path in PACKAGE.rglob("*.py") if path != own]
     found = {path.name: match[0] for path in others if (match := UNSTABLE.search(path.read_text(encoding="utf-8")))}
     assert found == {}
     assert UNSTABLE.search(own.read_text(encoding="utf-8"))

@@ -5,6 +5,7 @@ import optax
 import pytest
 
 from cgd_jax import InconclusiveWarning, Outcome, Run, Static, cgd, find_boundary, sharpness, trajectory
+from cgd_jax.problems import minibatches
 
 
 def heavy_ball(eta, beta=0.0, curvature=4.0):
@@ -66,6 +67,15 @@ def test_a_noisy_run_has_trained_if_its_loss_fell_nearly_as_far_as_the_best():
     found = find_boundary(make_run, "eta", (1e-3, 1), 500, passes="trained", tol=0.02, scan=12)
     np.testing.assert_allclose(found.low, 2 / 11, rtol=0.15)
     assert (found.crossings, found.passes_below, found.failure) == (1, True, Outcome.undecided)
+
+
+def test_minibatch_runs_stop_being_bounded_near_where_their_exponent_turns_positive():
+    def noisy(eta, seed):  # Each step multiplies a change in x by 1 − η or by 1 − 3η, whose product is 1 at η = 4/3.
+        loss, batch_fn = lambda x, h: h[0] * (x - h[0]) ** 2 / 2, minibatches(jnp.array([1.0, 3.0]), 1)
+        return Run(loss, 0.0, optax.sgd(eta), batch_fn=batch_fn, key=jax.random.key(seed))
+
+    found = find_boundary(noisy, "eta", (1.05, 3), 1000, grid={"seed": range(8)}, passes="bounded", tol=0.01)
+    np.testing.assert_allclose(found.low.median(), 4 / 3, rtol=0.05)
 
 
 @pytest.mark.parametrize(

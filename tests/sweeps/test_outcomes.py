@@ -4,10 +4,9 @@ import numpy as np
 import optax
 import pytest
 
-from cgd_jax import Outcome, Run, cgd, count_labels, sweep
+from cgd_jax import Outcome, Period, Run, cgd, count_labels, sweep
 from cgd_jax.problems import TOY_PROBLEMS, minibatches
-from cgd_jax.sweeps.engine.program import round_ends
-from cgd_jax.sweeps.outcomes import last_span
+from cgd_jax.sweeps.rounds import last_span, round_ends
 
 
 def names(result):
@@ -55,6 +54,62 @@ def test_a_cycle_beside_a_decaying_coordinate_is_periodic(dtype):
 def test_a_large_parameter_at_rest_does_not_hide_a_cycle(dtype):
     make_run = lambda eta: Run(lambda x: (x[0] - 1e6) ** 2 + x[1] ** 2, jnp.array([1e6, 1.0]), optax.sgd(eta))
     assert names(sweep(make_run, {"eta": [0.5, 1.0]}, 200)) == ["converged", "periodic"]
+
+
+@pytest.mark.parametrize("far", [1e3, 1e4, 1e7])
+def test_a_parameter_that_travels_far_does_not_hide_the_cycle_of_another(dtype, far):
+    def make_run(a, center):  # The first cycle is that of the double well, and the second is neutral.
+        cycling = lambda w: jnp.where(a > 0, (w**2 - a) ** 2 / 4, (w - 0.01) ** 2)
+        return Run(lambda w: cycling(w[0]) + (w[1] - center) ** 2 / 4, jnp.array([a, 0.0]) / 2, optax.sgd(1.0))
+
+    result = sweep(make_run, {"a": [1.1, 0.0], "center": [far]}, 1000, observe={"period": Period()})
+    # A cycle that is smaller than the rounding of the other parameter could be an effect of it.
+    is_visible = far * np.finfo(dtype).eps < 1e-3 / 4
+    assert set(names(result)) <= ({"periodic"} if is_visible else {"periodic", "undecided"})
+    assert ((result.period == 2) | (result.period.isnull() & (not is_visible))).all()
+
+
+def test_a_parameter_that_travels_far_does_not_hide_that_another_is_still_on_its_way():
+    loss = lambda w: 1e-4 * (w[0] - 0.01) ** 2 + (w[1] - 1e3) ** 2 / 4
+    assert names(sweep(lambda eta: Run(loss, jnp.zeros(2), optax.sgd(eta)), {"eta": [1.0]}, 1000)) == ["undecided"]
+
+
+def test_weights_that_start_and_end_at_zero_have_converged(dtype):
+    x = np.random.default_rng(0).normal(size=(200, 12))
+    y = x[:, :3].sum(1)
+    make_run = lambda eta: Run(lambda w: jnp.mean((x @ w - y) ** 2) / 2, jnp.zeros(12), optax.sgd(eta))
+    result = sweep(make_run, {"eta": np.linspace(0.1, 1.2, 12)}, 1000, observe={"period": Period()})
+    assert names(result) == ["converged"] * 12
+    assert (result.period.fillna(1) == 1).all()
+
+
+def test_a_minibatch_run_whose_loss_has_grown_a_millionfold_has_diverged(dtype):
+    def make_run(eta, seed):  # Each step multiplies x by 1 or by 1 − 4η, and three batches in four have no loss.
+        batch_fn = minibatches(jnp.array([0.0, 0.0, 0.0, 4.0]), 1)
+        return Run(lambda x, b: b[0] * x**2 / 2, 1.0, optax.sgd(eta), batch_fn=batch_fn, key=jax.random.key(seed))
+
+    result = sweep(make_run, {"eta": [0.51, 0.55, 0.6], "seed": range(20)}, 400, observe={"x": lambda run: run.params})
+    assert (abs(result.x) > 1e10).any() and (abs(result.x) < 1e2).any()
+    assert (result.outcome == "diverged").where(abs(result.x) > 1.1e3).mean() > 0.9
+    assert not ((result.outcome == "diverged") & (abs(result.x) < 1e3)).any()
+
+
+def test_a_loss_that_soars_while_the_weights_stay_small_has_diverged():
+    make_run = lambda eta: Run(lambda x: jnp.exp(x) + jnp.exp(-x), 1.0, optax.sign_sgd(eta))
+    assert names(sweep(make_run, {"eta": [60.0]}, 101)) == ["diverged"]
+
+
+@pytest.mark.full
+def test_chaos_in_float32_is_not_periodic():
+    a = np.unique(np.random.default_rng(0).uniform(1.3, 2, 50_000).astype(np.float32))
+    make_run = lambda a: Run(lambda w: (w**2 - a) ** 2 / 4, 0.5, optax.sgd(1.0))
+    result = sweep(make_run, {"a": a}, 3000, observe={"w": lambda run: run.params})
+    cycles = result.sel(a=result.outcome == "periodic")
+    a, w, exponent = cycles.a.values.astype(float), cycles.w.values.astype(float), 0
+    for _ in range(3000):
+        exponent, w = exponent + np.log(abs(1 - 3 * w**2 + a)) / 3000, w - (w**2 - a) * w
+    assert len(a) > 3000
+    assert exponent.max() < 0.12 and (exponent > 0.02).sum() <= 10  # These few stay in narrow bands around a cycle.
 
 
 def test_cycles_of_the_logistic_map_end_in_the_phase_of_a_full_run(float64):

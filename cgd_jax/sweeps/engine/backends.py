@@ -1,147 +1,140 @@
 """The two ways to step a tile of cells: `jax.vmap`, and scalar arithmetic over the lanes."""
 
-import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
-from cgd_jax._core.tracing import Traced
-from cgd_jax.sweeps.engine import cells_last, lanes
-from cgd_jax.sweeps.engine.scalars import Graph
+from cgd_jax._core import jax_internals
+from cgd_jax._core.checks import warn_at_caller
+from cgd_jax._core.jax_internals import Elementwise
+from cgd_jax.sweeps.engine import lanes, vectorising
+from cgd_jax.sweeps.engine.program import Program, Varies
+from cgd_jax.sweeps.engine.sizes import Sizes
 
 BACKENDS = ("auto", "scalar", "vmap")
-# Compiler options and fusion hints are no part of XLA's stable interface. Add a version once
-# tests/test_sweep_backends.py and the sweep benchmark have passed on it.
-TESTED_JAX_VERSIONS = frozenset({"0.10.2", "0.11.2", "0.12.2"})
 
-BURST = 24  # steps that an accelerator takes without asking its host
 _UNROLLS = (24, 12, 8, 4, 2)
 # The most for unroll × operations². On an H100, a step of 50 operations did best at 24, and Adam's at 4.
 _UNROLL_BUDGET = 100_000
-_STORE_COST = 4  # the cost of writing a value to memory, in operations
-
-Leaves = Sequence[jax.Array]
+_MOST_FUSED_STEPS = 4  # of whole arrays
+# Compiling takes about a millisecond for each scalar operation. Above this many, only a long job repays it.
+_CHEAP_OPERATIONS = 250
+_LONG_JOB = 10**7  # cells × steps
 
 
 class Backend(Protocol):
-    """A step, from the leaves of the constants and the carry and the time to the next carry, over a tile."""
+    """The step of a program, over a tile."""
 
-    name: str
-    compiler_options: dict[str, Any]
+    hints: tuple[str, ...]  # for the compiler
 
-    def advance(self, constants: Leaves, carry: Leaves, first: jax.Array, last: jax.Array, size: int) -> Leaves:
-        """The carry after the steps from `first` up to `last`. Leaves that differ between cells have `size` rows."""
+    def advance(
+        self, constants: Sequence[Any], carry: Sequence[Any], first: jax.Array, last: jax.Array
+    ) -> Sequence[Any]:
+        """The carry after the steps from `first` up to `last`. A leaf that varies has a row for each cell."""
         ...
 
 
-def compiler_options(platform: str) -> dict[str, Any]:
-    """For a CPU: LLVM's higher levels take up to half of the compile time and gain nothing, and wide vectors do."""
-    if platform != "cpu" or jax.__version__ not in TESTED_JAX_VERSIONS:
-        return {}
-    return {"xla_backend_optimization_level": 1, "xla_cpu_prefer_vector_width": 512}
+def choose_backend(wanted: str, program: Program, work: int) -> str:
+    """The scalar back end where it can be had, and is asked for or worth compiling for `work` steps in all.
+
+    Besides the `BACKENDS`, `wanted` can be "scalar if possible", which falls back without a warning.
+    """
+    if wanted == "vmap":
+        return "vmap"
+    if not jax_internals.can_steer_xla():
+        obstacle = f"it has not been tested with JAX {jax.__version__}"
+    elif (graph := program.scalar_graph) is None:
+        obstacle = "the step is too large, or has an operation with no scalar form, such as a random draw or a loop"
+    else:
+        is_worth_it = work >= _LONG_JOB or len(graph.needed) <= _CHEAP_OPERATIONS
+        return "scalar" if wanted != "auto" or is_worth_it else "vmap"
+    if wanted == "scalar":
+        warn_at_caller(UserWarning(f'backend="scalar" cannot be had, because {obstacle}. The sweep uses "vmap".'))
+    return "vmap"
 
 
 class VmapBackend:
-    """Any step. `varies` marks the leaves of the constants, and of the carry, that differ between cells."""
+    """Any step."""
 
-    name = "vmap"
+    def __init__(self, program: Program, varies: Varies, size: int, sizes: Sizes, platform: str) -> None:
+        self.program, self.varies = program, varies
+        operations = vectorising.varying_operations(program.step, program.step_inputs(varies))
+        may_steer = sizes.lays_out_products and jax_internals.can_steer_xla()
+        axis = vectorising.cell_axis(operations, size) if may_steer else vectorising.FIRST
+        self.tile = vectorising.Tile(size, axis, may_steer)
+        self.hints: tuple[str, ...] = ("as written",) if axis == vectorising.LAST else ()
+        # An element-wise step waits for memory. XLA fuses several in a row into one pass over it.
+        is_elementwise = all(isinstance(operation.kind, Elementwise) for operation, _ in operations)
+        self.unroll = min(_MOST_FUSED_STEPS, _unroll(len(operations))) if is_elementwise else 1
+        self.burst = max(sizes.burst, self.unroll)
 
-    def __init__(self, step: Traced, closure: list[Any], varies: tuple[list[bool], list[bool]], platform: str) -> None:
-        self.step, self.closure, self.varies, self.platform = step, closure, varies, platform
-        self.compiler_options = compiler_options(platform)
-        marked = jax.tree.leaves(([False] * len(closure), varies, False))
-        self.cells_last = platform == "cpu" and cells_last.gains(step, marked)
+    def advance(
+        self, constants: Sequence[Any], carry: Sequence[Any], first: jax.Array, last: jax.Array
+    ) -> Sequence[Any]:
+        program, varies, tile = self.program, self.varies, self.tile
+        constants = _move_cells(varies.constants, constants, 0, tile.axis)
 
-    def advance(self, constants: Leaves, carry: Leaves, first: jax.Array, last: jax.Array, size: int) -> Leaves:
-        if self.cells_last:
-            return self._advance_cells_last(constants, carry, first, last, size)
-        axes = [[0 if flag else None for flag in flags] for flags in self.varies]
-        step = jax.vmap(functools.partial(self.step, self.closure), (*axes, None), axes[1], axis_size=size)
-        return _loop(lambda t, carry: step(constants, carry, t), carry, first, last, self.platform, unroll=1)
+        def step(t: jax.Array, carry: Sequence[Any]) -> Sequence[Any]:
+            results = vectorising.evaluate_on_tile(program.step, [*program.step_closure, *constants, *carry, t], tile)
+            parts = zip(varies.carry, results, program.carry, strict=True)
+            return [tile.in_every_cell(new, like.shape) if flag else new for flag, new, like in parts]
 
-    def _advance_cells_last(
-        self, constants: Leaves, carry: Leaves, first: jax.Array, last: jax.Array, size: int
-    ) -> Leaves:
-        def moved(flags: list[bool], leaves: Leaves, source: int, destination: int) -> Leaves:
-            return [jnp.moveaxis(x, source, destination) if flag else x for flag, x in zip(flags, leaves, strict=True)]
-
-        def step(t: jax.Array, carry: Leaves) -> Leaves:
-            results = cells_last.evaluate(self.step.jaxpr, [*self.closure, *constants, *carry, t], size)
-            parts = zip(self.varies[1], results, self.step.out_shapes, strict=True)
-            return [cells_last.in_every_cell(new, like.shape, size) if flag else new for flag, new, like in parts]
-
-        constants, carry = (moved(*pair, 0, -1) for pair in zip(self.varies, (constants, carry), strict=True))
-        return moved(self.varies[1], _loop(step, carry, first, last, self.platform, unroll=1), -1, 0)
+        carry = _loop(step, _move_cells(varies.carry, carry, 0, tile.axis), first, last, self.burst, self.unroll)
+        return _move_cells(varies.carry, carry, tile.axis, 0)
 
 
 class ScalarBackend:
-    """A step that has a scalar `graph`. A CPU runs its loop as one vectorised kernel, and a GPU in registers."""
+    """A step that has a scalar graph. A CPU runs its loop as one vectorised kernel, and a GPU in registers."""
 
-    name = "scalar"
+    hints: tuple[str, ...] = ("as written",)
 
-    def __init__(self, graph: Graph, closure: list[Any], varies: tuple[list[bool], list[bool]], platform: str) -> None:
-        self.lanes = lanes.Lanes(graph, _STORE_COST if platform == "cpu" else math.inf)
-        self.closure, self.carry_varies, self.platform = closure, varies[1], platform
-        # The simplifier would undo the stores of `Lanes.evaluate`.
-        self.compiler_options = compiler_options(platform) | (
-            {"xla_disable_hlo_passes": "algsimp"} if platform == "cpu" else {}
-        )
+    def __init__(self, program: Program, varies: Varies, size: int, sizes: Sizes, platform: str) -> None:
+        assert program.scalar_graph is not None
+        self.lanes = lanes.Lanes(program.scalar_graph, sizes.store_cost)
+        self.closure, self.varies, self.size = program.step_closure, varies, size
+        self.burst, self.platform = sizes.burst, platform
 
-    def advance(self, constants: Leaves, carry: Leaves, first: jax.Array, last: jax.Array, size: int) -> Leaves:
-        graph, needed, fixed = self.lanes.graph, self.lanes.needed, [*self.closure, *constants]
+    def advance(
+        self, constants: Sequence[Any], carry: Sequence[Any], first: jax.Array, last: jax.Array
+    ) -> Sequence[Any]:
+        graph, fixed = self.lanes.graph, [*self.closure, *constants]
         *moving, clock = lanes.entries(graph.inputs[len(fixed) :])
-        unroll = next((n for n in _UNROLLS if n * len(needed) ** 2 <= _UNROLL_BUDGET), 1)
 
-        def loop(last: jax.Array, first: jax.Array, constants: dict[int, jax.Array], carry: Leaves) -> Leaves:
-            def step(t: jax.Array, carry: Leaves) -> Leaves:
+        def loop(
+            last: jax.Array, first: jax.Array, constants: dict[int, jax.Array], carry: Sequence[Any]
+        ) -> Sequence[Any]:
+            def step(t: jax.Array, carry: Sequence[Any]) -> Sequence[Any]:
                 new = self.lanes.evaluate({**constants, **dict(zip(moving, carry, strict=True)), clock: t})
                 return [lanes.spread(value, old.shape) for value, old in zip(new, carry, strict=True)]
 
-            return _loop(step, carry, first, last, self.platform, unroll)
+            return _loop(step, carry, first, last, self.burst, _unroll(len(graph.needed)))
 
-        scalars = lanes.split(fixed, graph.inputs[: len(fixed)], needed)
+        scalars = lanes.split(fixed, graph.inputs[: len(fixed)], graph.needed)
         entries = list(lanes.split(carry, graph.inputs[len(fixed) : -1], moving).values())
-        entries = (_as_one_kernel(loop) if self.platform == "cpu" else loop)(last, first, scalars, entries)
-        return lanes.join(entries, graph.outputs, [(size,) * flag for flag in self.carry_varies])
+        entries = jax_internals.as_one_kernel(loop, self.platform)(last, first, scalars, entries)
+        return lanes.join(entries, graph.outputs, [(self.size,) * flag for flag in self.varies.carry])
+
+
+def _unroll(operations: int) -> int:
+    return next((steps for steps in _UNROLLS if steps * operations**2 <= _UNROLL_BUDGET), 1)
+
+
+def _move_cells(varies: list[bool], leaves: Sequence[Any], source: int, destination: int) -> Sequence[Any]:
+    pairs = zip(varies, leaves, strict=True)
+    return [jnp.moveaxis(leaf, source, destination) if flag else leaf for flag, leaf in pairs]
 
 
 def _loop(
-    step: Callable[[jax.Array, Any], Any], carry: Any, first: jax.Array, last: jax.Array, platform: str, unroll: int
+    step: Callable[[jax.Array, Any], Any], carry: Any, first: jax.Array, last: jax.Array, burst: int, unroll: int
 ) -> Any:
-    """Take the steps from `first` up to `last`.
+    """Take the steps from `first` up to `last`: in whole bursts, with `unroll` steps to a kernel, and then singly."""
 
-    An accelerator asks its host whether to go on after each pass of a loop of unknown length. So it
-    takes fixed bursts, and `unroll` steps in each launch, which keeps the state in registers.
-    """
-    if platform != "cpu":
+    def take_burst(at: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
+        return lax.scan(lambda at, _: ((at[0] + 1, step(*at)), None), at, length=burst, unroll=unroll)[0]
 
-        def burst(at: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-            return lax.scan(lambda at, _: ((at[0] + 1, step(*at)), None), at, length=BURST, unroll=unroll)[0]
-
-        first, carry = lax.while_loop(lambda at: at[0] <= last - BURST, burst, (first, carry))
+    if burst > 1:
+        first, carry = lax.while_loop(lambda at: at[0] <= last - burst, take_burst, (first, carry))
     return lax.fori_loop(first, last, step, carry)
-
-
-def _as_one_kernel(function: Callable[..., Leaves]) -> Callable[..., Leaves]:
-    """Have XLA compile `function(count, ...)` whole for a CPU, in place of dispatching each of its operations."""
-
-    @jax.jit
-    def kernel(count: jax.Array, *args: Any) -> Leaves:
-        # The XLA of JAX 0.10 aborts if such a kernel has an unused argument. So all of them feed a
-        # branch that is never taken, which it cannot know: a count is never negative.
-        *results, last = function(count, *args)
-        firsts = [lax.reshape(lax.slice(x, (0,) * x.ndim, (1,) * x.ndim), ()) for x in jax.tree.leaves(args)]
-        never = sum(first.astype(jnp.float32) for first in firsts).astype(last.dtype)  # pyrefly: ignore
-        return [*results, jnp.where(count < 0, never, last)]
-
-    def tagged(*args: Any) -> list[Any]:
-        *results, last = kernel(*args)
-        # The tag reaches the call through one of its results.
-        return [*results, set_xla_metadata(last, xla_cpu_small_call="true", inlineable="false")]
-
-    return tagged

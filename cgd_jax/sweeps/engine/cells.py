@@ -1,92 +1,116 @@
-"""Some cells of a grid on one device: their arrays, and the compiled functions that act on them."""
+"""The runs of a block, as the rules of a sweep see them.
+
+Their state stays on the device. The rules reduce it there to a few flags for each run, and combine those on the host.
+"""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 
-from cgd_jax.run import PyTree
-from cgd_jax.sweeps.engine import arrays
-from cgd_jax.sweeps.engine.arrays import Array, Rows
-from cgd_jax.sweeps.engine.program import CellFunction
-from cgd_jax.sweeps.engine.tiles import Target, TileProgram, merge, partition
+from cgd_jax._core import PyTree
+from cgd_jax.sweeps.engine.kernels import Kernels
+from cgd_jax.sweeps.engine.program import Packed
+from cgd_jax.sweeps.engine.rows import Rows
+from cgd_jax.sweeps.engine.tiles import Measurement, Split, Tiles
+from cgd_jax.sweeps.training import Training
+
+
+@dataclasses.dataclass(frozen=True)
+class _Choice:
+    """Some rows of a block. They are numbered only when a kernel needs them, and then once."""
+
+    tiles: Tiles
+    kernels: Kernels
+    mask: np.ndarray
+
+    def call(self, function: Callable[..., PyTree], *args: PyTree) -> PyTree:
+        return self.kernels.call(function, (), *args)
+
+    @functools.cached_property
+    def rows(self) -> Rows:
+        return Rows.of(self.mask, self.tiles.size)
 
 
 @dataclasses.dataclass(frozen=True)
 class Cells:
-    """`count` cells. The fields from `constants` on have a row for each."""
+    """A block, of which some cells are chosen. Every array has a row for each cell of the block, chosen or not."""
 
-    tiles: TileProgram
-    target: Target
-    shared: list[Any]  # the constants that are the same in every cell
-    count: int
-    constants: list[Any]
-    carry: PyTree
-    steps: Array  # taken so far
-    memory: PyTree = None
+    _choice: _Choice
+    _constants: Split
+    carry: Packed
 
     @classmethod
-    def start(
-        cls, tiles: TileProgram, target: Target, data: PyTree, values: dict[str, np.ndarray], count: int, on_host: bool
-    ) -> "Cells":
-        """The cells at these `values` of the axes."""
-        steps = np.zeros(count, np.int32)
-        if not on_host:
-            padded = jax.tree.map(lambda rows: np.resize(rows, target.size), (values, steps))
-            values, steps = jax.device_put(padded, target.device)
-        shared, (own, carry) = tiles.start_kernel(target)(data, values, count, on_host)
-        inputs = jax.tree.leaves((data, values))
-        given = partition(tiles.varies[0], [None if source is None else inputs[source] for source in tiles.sources])
-        shared, own = map(merge, (shared, own), given)
-        cells = cls(tiles, target, shared, count, own, tiles.carry_structure.unflatten(carry), steps)
-        return cells.replace(memory=tiles.program.remember(cells))
+    def start(cls, tiles: Tiles, kernels: Kernels, data: PyTree, values: Split, mask: np.ndarray) -> "Cells":
+        """The cells at these `values` of the axes. `mask` is false for the rows that only fill up the block."""
+        choice, values = _Choice(tiles, kernels, mask), kernels.put(values)
+        constants, carry = choice.call(tiles.start, data, values, np.zeros(len(mask), np.int32), choice.rows)
+        return cls(choice, tiles.with_inputs(constants, data, values), carry)
+
+    def __bool__(self) -> bool:
+        """Is any cell chosen? A rehearsal takes every branch."""
+        return self._choice.kernels.is_rehearsing or bool(self.mask.any())
 
     @property
-    def on_host(self) -> bool:
-        return isinstance(self.steps, np.ndarray)
+    def mask(self) -> np.ndarray:
+        return self._choice.mask
 
     @property
-    def state(self) -> PyTree:
-        """All that changes as the cells run."""
-        return self.carry, self.steps, self.memory
+    def training(self) -> Training:
+        return self._choice.tiles.program.training
 
-    def with_state(self, state: PyTree) -> "Cells":
-        carry, steps, memory = state
-        return self.replace(carry=carry, steps=steps, memory=memory)
+    @property
+    def position(self) -> Any:
+        """The parameters of each run, as one row."""
+        return self.carry.position
 
-    def replace(self, **changes: Any) -> "Cells":
-        return dataclasses.replace(self, **changes)
-
-    def select(self, mask: Array) -> Rows:
-        return arrays.select(mask, self.count)
-
-    def take(self, rows: Rows) -> "Cells":
-        if rows.count == self.count:
+    def where(self, mask: np.ndarray) -> "Cells":
+        """Those of the chosen cells where `mask` holds."""
+        mask = mask & self.mask
+        if np.array_equal(mask, self.mask):
             return self
-        constants, state = arrays.take((self.constants, self.state), rows.index)
-        return self.replace(count=rows.count, constants=constants).with_state(state)
+        return dataclasses.replace(self, _choice=dataclasses.replace(self._choice, mask=mask))
+
+    def with_carry(self, carry: Packed) -> "Cells":
+        return dataclasses.replace(self, carry=carry)
+
+    def moved_to(self, position: Any) -> "Cells":
+        """The runs with other parameters, and all else as it was."""
+        return self.with_carry(self.carry._replace(position=position))
 
     def advance(self, first: int, last: int) -> "Cells":
-        """The cells after the steps from `first` up to `last`."""
-        counters, own = partition(self.tiles.varies[1], jax.tree.leaves(self.carry))
-        shared = self.shared, _first_rows(counters), np.int32(first), np.int32(last)
-        counters, own = self.tiles.step_kernel(self.target)(shared, (self.constants, own), self.count, self.on_host)
-        counters, steps = _after(jax.device_get(counters) if self.on_host else counters, self.steps, last - first)
-        return self.replace(carry=self.tiles.carry_structure.unflatten(merge(counters, own)), steps=steps)
+        """The block after the chosen cells have taken the steps from `first` up to `last`."""
+        tiles, kernels = self._choice.tiles, self._choice.kernels
+        inputs = self._constants, self.carry, self._choice.rows, np.int32(first), np.int32(last)
+        return self.with_carry(kernels.call(tiles.advance, tiles.backend.hints, *inputs))
 
-    def map(self, function: CellFunction) -> PyTree:
-        """`function(constants, carry, steps)` of each cell. It must be a method of the program."""
-        own = self.constants, jax.tree.leaves(self.carry), self.steps
-        return self.tiles.map_kernel(function, self.target)(self.shared, own, self.count, self.on_host)[1]
+    def measure(self, batches: int = 1) -> Measurement:
+        """The loss, gradient and update of the chosen runs, as the means over their next `batches` batches."""
+        inputs = self._constants, self.carry, self._choice.rows, np.int32(batches)
+        return self._choice.call(self._choice.tiles.measure, *inputs)
+
+    def observe(self) -> dict[str, PyTree]:
+        """The results of the observers of the chosen runs."""
+        if not self.training.observers:
+            return {}
+        return self._choice.call(self._choice.tiles.observe, self._constants, self.carry, self._choice.rows)
+
+    def each(self, function: Callable[..., PyTree], *rows: PyTree, **numbers: float) -> PyTree:
+        """`function` of one cell, applied to every row. Its keywords are the same for all."""
+        return self._choice.kernels.call(_vectorised(function), ("quick",), rows, numbers)
+
+    def fetch(self, tree: PyTree) -> PyTree:
+        """The arrays in NumPy. This waits for the device."""
+        return self._choice.kernels.fetch(tree)
 
 
-@arrays.blockwise
-def _first_rows(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf[0], tree)
+@functools.cache
+def _vectorised(function: Callable[..., PyTree]) -> Callable[[PyTree, dict[str, Any]], PyTree]:
+    def vectorised(rows: PyTree, numbers: dict[str, Any]) -> PyTree:
+        return jax.vmap(functools.partial(function, **numbers))(*rows)
 
-
-@arrays.blockwise
-def _after(counters: PyTree, steps: Array, taken: int) -> tuple[PyTree, Array]:
-    xp = arrays.namespace(steps)
-    return jax.tree.map(lambda leaf: xp.broadcast_to(leaf, (len(steps), *leaf.shape)), counters), steps + taken
+    vectorised.__name__ = function.__name__  # for a profile
+    return vectorised

@@ -8,7 +8,7 @@ import time
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,10 +18,36 @@ from cgd_jax.sweeps.engine.layout import Layout
 from cgd_jax.sweeps.storage import atomic_write
 
 # Raise this when the blocks' state, or what is made of it, changes.
-_FORMAT = {"version of cgd_jax": 3}
+_FORMAT = {"version of cgd_jax": 4}
 _DESCRIPTION = "sweep.json"
 _SECONDS_BETWEEN_SAVES = 2.0
 _MAX_SHARE_OF_TIME_SAVING = 0.05
+
+
+class Snapshot(NamedTuple):
+    """The arrays of some cells at a `step`, or their outputs if that is None.
+
+    Each has a row of bytes for each cell. So it does not depend on the size of a tile or a block, and it can hold
+    bfloat16, which NumPy's format does not know.
+    """
+
+    step: int | None
+    arrays: list[np.ndarray]
+
+    @classmethod
+    def of(cls, step: int | None, tree: PyTree, count: int) -> "Snapshot":
+        """The first `count` rows of every leaf."""
+        leaves = [np.array(np.asarray(leaf)[:count], order="C") for leaf in jax.tree.leaves(tree)]
+        return cls(step, [leaf.reshape(count, leaf.size // count).view(np.uint8) for leaf in leaves])
+
+    def rows_at(self, cells: slice) -> "Snapshot":
+        return Snapshot(self.step, [array[cells] for array in self.arrays])
+
+    def restore(self, like: PyTree) -> PyTree:
+        """The tree that was saved, whose rows are like those of `like`."""
+        leaves, structure = jax.tree.flatten(like)
+        pairs = zip(self.arrays, leaves, strict=True)
+        return structure.unflatten([rows.view(leaf.dtype).reshape(len(rows), *leaf.shape[1:]) for rows, leaf in pairs])
 
 
 class Checkpoint:
@@ -49,10 +75,11 @@ class Checkpoint:
         for file in self.folder.glob("layout-*.json"):
             with _named_if_damaged(file, "Delete the folder to start again"):
                 Layout(**json.loads(file.read_text()))
-        blocks = list(self.folder.glob("block-*-*.npz"))
+        blocks = list(self.folder.glob("block-*.npz"))
         for file in blocks:
             self._check_block(file)
         self.has_progress = bool(blocks)
+        self._found = [tuple(map(int, file.stem.split("-")[1:])) for file in blocks]
 
     def stored_layout(self, part: int) -> Layout | None:
         """The layout with which the sweep began. It may resume on other devices, but its blocks are fixed."""
@@ -63,9 +90,13 @@ class Checkpoint:
         if self._first_written(f"layout-{part}.json", layout._asdict()) != layout._asdict():
             raise ValueError(f"The checkpoint {self.folder} was not begun together with the first host's.")
 
-    def block_file(self, part: int, number: int) -> "BlockFile":
-        path = self.folder / f"block-{part}-{number}.npz"
-        return BlockFile(path, self._fingerprint(path))
+    def block_file(self, part: int, cells: range) -> "BlockFile":
+        path = self.folder / f"block-{part}-{cells.start}-{cells.step}.npz"
+        was_split = any(
+            other_part == part and step > cells.step and start % cells.step == cells.start
+            for other_part, start, step in self._found
+        )
+        return BlockFile(path, self._fingerprint(path), was_split and len(cells) > 1)
 
     def _fingerprint(self, block: Path) -> str:
         """A hash that ties a block's file to its name, its layout and its sweep."""
@@ -91,33 +122,28 @@ class Checkpoint:
 
 
 class BlockFile:
-    """One block's progress, or its outputs once it is finished."""
+    """One block's progress, or its outputs once it is finished. If it `was_split`, its parts have later files."""
 
-    def __init__(self, path: Path, fingerprint: str) -> None:
-        self.path, self.fingerprint, self.exists, self.is_finished = path, fingerprint, path.exists(), False
+    def __init__(self, path: Path, fingerprint: str, was_split: bool) -> None:
+        self.path, self.fingerprint, self.was_split = path, fingerprint, was_split
         self._next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
-        if self.exists:
-            with np.load(path) as stored:
-                self.is_finished = bool(stored["finished"])
 
     @property
     def is_due(self) -> bool:
         return time.monotonic() >= self._next_save
 
-    def load(self, like: PyTree) -> PyTree:
-        """What was saved, which has the leaves of `like`."""
-        leaves, structure = jax.tree.flatten(like)
+    def load(self) -> Snapshot | None:
+        if not self.path.exists():
+            return None
         with np.load(self.path) as stored:
-            return structure.unflatten(
-                [stored[f"arr_{n}"].view(leaf.dtype).reshape(leaf.shape) for n, leaf in enumerate(leaves)]
-            )
+            arrays = [stored[name] for name in stored.files if name.startswith("arr_")]
+            return Snapshot(json.loads(stored["step"].item()), arrays)
 
-    def save(self, collect: Callable[[], PyTree], *, finished: bool) -> None:
+    def save(self, take_snapshot: Callable[[], Snapshot]) -> None:
         began = time.monotonic()
-        # As bytes, because NumPy's format does not know bfloat16.
-        leaves = [np.asarray(leaf).ravel().view(np.uint8) for leaf in jax.tree.leaves(collect())]
+        step, arrays = take_snapshot()
         with atomic_write(self.path, overwrite=True) as temporary, temporary.open("wb") as file:
-            np.savez(file, *leaves, fingerprint=self.fingerprint, finished=finished)
+            np.savez(file, *arrays, fingerprint=self.fingerprint, step=json.dumps(step))
         pause = max(_SECONDS_BETWEEN_SAVES, (time.monotonic() - began) / _MAX_SHARE_OF_TIME_SAVING)
         self._next_save = time.monotonic() + pause
 

@@ -1,96 +1,101 @@
-"""A function of one tile of cells, compiled for one device and applied to any number of cells."""
+"""The compiled functions that act on a block, and the memory that they need."""
 
+import dataclasses
+import functools
+import math
+import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from cgd_jax.run import PyTree
-
-# From what the cells share and what each has of its own, to results of the same two kinds.
-TileFunction = Callable[[PyTree, PyTree], tuple[PyTree, PyTree]]
+from cgd_jax._core import PyTree
+from cgd_jax._core.jax_internals import compile_with_hints
+from cgd_jax._core.precision import full_precision
 
 # XLA compiles without holding the interpreter, so one kernel compiles while the next is traced.
 _COMPILER = ThreadPoolExecutor(thread_name_prefix="cgd_jax_compiler")
 
 
-class Kernel:
-    """`function` at fixed shapes: `size` cells to a launch, `tile_size` at a time. `own` describes one cell."""
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Placeholder:
+    """Stands for an array in a rehearsal. It lives exactly as long as that array would."""
 
-    def __init__(
-        self,
-        function: TileFunction,
-        shared: PyTree,
-        own: PyTree,
-        *,
-        tile_size: int,
-        size: int,
-        device: Any,
-        options: dict[str, Any],
-    ) -> None:
-        self.tile_size, self.size = tile_size, size
-        here = device_sharding(device)
-        launch = jax.jit(_over_tiles(function, tile_size, size), in_shardings=here, out_shardings=here)
-        own = jax.tree.map(lambda cell: jax.ShapeDtypeStruct((size, *cell.shape), cell.dtype), own)
-        self._compiled = _COMPILER.submit(launch.lower(shared, own, np.int32(0)).compile, options)
-
-    def __call__(self, shared: PyTree, own: PyTree, count: int, on_host: bool) -> tuple[PyTree, PyTree]:
-        if not on_host:
-            return self.launch(shared, own, count)
-        parts = []
-        for first in range(0, count, self.size):
-            real = min(self.size, count - first)
-            rows = jax.tree.map(lambda leaf: self._padded(leaf[first : first + real]), own)  # noqa: B023
-            shared_results, results = self.launch(shared, rows, real)
-            parts.append(jax.tree.map(lambda leaf: np.asarray(leaf)[:real], results))  # noqa: B023
-        joined = parts[0] if len(parts) == 1 else jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
-        return shared_results, joined  # pyrefly: ignore
-
-    def launch(self, shared: PyTree, own: PyTree, count: int) -> tuple[PyTree, PyTree]:
-        return self._compiled.result()(shared, own, np.int32(count))
-
-    def _padded(self, rows: np.ndarray) -> np.ndarray:
-        if len(rows) == self.size:
-            return np.ascontiguousarray(rows)
-        padded = np.empty((self.size, *rows.shape[1:]), rows.dtype)
-        padded[: len(rows)] = rows
-        # Spare lanes repeat the last cell, so that they meet no value that the user did not ask for.
-        padded[len(rows) : len(rows) + -len(rows) % self.tile_size] = rows[-1]
-        return padded
+    shape: tuple[int, ...]
+    dtype: np.dtype
 
 
-def device_sharding(device: Any) -> jax.sharding.Sharding:
-    # JAX's constructor for this has a different name in each supported version.
-    return jax.device_put(np.int32(0), device).sharding
+class _Kernel(NamedTuple):
+    compiled: Future
+    out_shapes: PyTree
 
 
-def _over_tiles(function: TileFunction, tile_size: int, size: int) -> Callable[..., tuple[PyTree, PyTree]]:
-    def launch(shared: PyTree, own: PyTree, count: jax.Array) -> tuple[PyTree, PyTree]:
-        if size == tile_size:
-            return function(shared, own)
+class Kernels:
+    """The kernels of one device, for blocks of one size.
 
-        def tile(offset: Any) -> PyTree:
-            read = lambda leaf: lax.dynamic_slice_in_dim(leaf, offset, tile_size, allow_negative_indices=False)  # noqa: E731
-            return jax.tree.map(read, own)
+    They begin in a rehearsal, in which the code that will run a block is run on placeholders. Each call then starts
+    a compilation, and notes the bytes that are held at that moment. So no kernel can be left out of `peak_bytes`.
+    """
 
-        def run_tile(index: jax.Array, written: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-            def write(leaf: jax.Array, new: jax.Array) -> jax.Array:
-                return lax.dynamic_update_slice_in_dim(leaf, new, index * tile_size, 0, allow_negative_indices=False)
+    def __init__(self, device: Any) -> None:
+        self.device = device
+        self.is_rehearsing = True
+        self._kernels: dict[Callable[..., PyTree], _Kernel] = {}
+        self._bytes_held: dict[Callable[..., PyTree], int] = {}
+        self._placeholders: weakref.WeakSet[_Placeholder] = weakref.WeakSet()
 
-            shared_results, results = traced_once(shared, tile(index * tile_size))
-            return shared_results, jax.tree.map(write, written[1], results)
+    def call(self, function: Callable[..., PyTree], hints: tuple[str, ...], *args: PyTree) -> PyTree:
+        """`function(*args)`, compiled with these hints. All calls of one function must have the same shapes."""
+        if not self.is_rehearsing:
+            return self._kernels[function].compiled.result()(*args)
+        if function not in self._kernels:
+            self._kernels[function] = _compile(function, signature(args), self.device, hints)
+        results = self.put(self._kernels[function].out_shapes)
+        held = sum(math.prod(each.shape) * each.dtype.itemsize for each in self._placeholders)
+        self._bytes_held[function] = max(held, self._bytes_held.get(function, 0))
+        return results
 
-        traced_once = jax.jit(function, inline=True)
-        shared_shapes, shapes = traced_once.eval_shape(shared, tile(jnp.int32(0)))
-        empty = (
-            jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shared_shapes),
-            jax.tree.map(lambda leaf: jnp.zeros((size, *leaf.shape[1:]), leaf.dtype), shapes),
+    def put(self, tree: PyTree) -> PyTree:
+        """The arrays on the device."""
+        if not self.is_rehearsing:
+            return jax.device_put(tree, self.device)
+        placeholders = jax.tree.map(lambda leaf: _Placeholder(leaf.shape, leaf.dtype), tree)
+        self._placeholders.update(jax.tree.leaves(placeholders))
+        return placeholders
+
+    def fetch(self, tree: PyTree) -> PyTree:
+        """The arrays in NumPy. This waits for the device."""
+        return jax.tree.map(
+            lambda leaf: np.ones(leaf.shape, leaf.dtype) if self.is_rehearsing else np.asarray(leaf), tree
         )
-        tiles = lax.div(count + np.int32(tile_size - 1), np.int32(tile_size))
-        return lax.fori_loop(np.int32(0), tiles, run_tile, empty)
 
-    return launch
+    def peak_bytes(self) -> int:
+        """The most that a block holds at once, with XLA's working memory. This waits for the compiler."""
+        analyses = {function: kernel.compiled.result().memory_analysis() for function, kernel in self._kernels.items()}
+        return max(self._bytes_held[function] + each.temp_size_in_bytes for function, each in analyses.items())
+
+
+def signature(tree: PyTree) -> tuple[Any, ...]:
+    """The structure and the shapes of `tree`, and the precision that JAX is set to, as a key for a cache."""
+    leaves, structure = jax.tree.flatten(tree)
+    types = [leaf if isinstance(leaf, _Placeholder) else jax.typeof(leaf) for leaf in leaves]
+    shapes = [
+        jax.ShapeDtypeStruct(each.shape, each.dtype, weak_type=getattr(each, "weak_type", False)) for each in types
+    ]
+    return structure, tuple(shapes), jax.enable_x64.value
+
+
+def from_signature(key: tuple[Any, ...]) -> PyTree:
+    structure, shapes, _ = key
+    return structure.unflatten(shapes)
+
+
+@functools.lru_cache(maxsize=512)
+def _compile(function: Callable[..., PyTree], key: tuple[Any, ...], device: Any, hints: tuple[str, ...]) -> _Kernel:
+    # JAX's constructor for this sharding has a different name in each supported version.
+    here = jax.device_put(np.int32(0), device).sharding
+    with full_precision(unless_chosen=True):
+        lowered = jax.jit(function, in_shardings=here, out_shardings=here).lower(*from_signature(key))
+    return _Kernel(_COMPILER.submit(compile_with_hints, lowered, device.platform, hints), lowered.out_info)

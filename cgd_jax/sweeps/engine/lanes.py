@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from cgd_jax._core.jax_internals import stored
 from cgd_jax.sweeps.engine.scalars import Graph
 
 
@@ -33,19 +34,14 @@ class Lanes:
                     self.stored.add(number)
                 for argument in node.args:
                     loops.setdefault(argument, set()).update({number} if number in self.stored else loops[number])
-        self.needed = loops.keys()
 
     def evaluate(self, inputs: Mapping[int, jax.Array]) -> list[jax.Array]:
         """The entries of the outputs, from the needed entries of the inputs."""
         values: dict[int, Any] = {**self.graph.constants, **inputs}
-        for number in sorted(self.needed - values.keys()):
-            primitive, params, arguments, dtype = self.graph.nodes[number]
-            args = [values[argument] for argument in arguments]
-            if primitive in (lax.select_n_p, lax.clamp_p):
-                args = [spread(arg, max(map(np.shape, args))) for arg in args]
-            value = primitive.bind(*args, **dict(params))
-            # XLA does not copy a division, and LLVM then removes this one.
-            values[number] = lax.div(value, np.ones((), dtype)) if number in self.stored and value.ndim else value
+        for number in sorted(self.graph.needed - values.keys()):
+            node: Any = self.graph.nodes[number]
+            value = node.operation(*(values[argument] for argument in node.args))
+            values[number] = stored(value) if number in self.stored and value.ndim else value
         return [values[number] for number in entries(self.graph.outputs)]
 
 

@@ -1,104 +1,94 @@
-"""How a grid is cut into blocks and tiles, from the device and the memory that one run needs."""
+"""How a grid is cut into blocks and tiles."""
 
 import math
-import os
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
+from cgd_jax.sweeps.engine.sizes import Sizes
 
-from cgd_jax._core.memory import memory_limit
-from cgd_jax.run import PyTree
-from cgd_jax.sweeps.engine.tiles import TileProgram, partition
+_VECTOR_LANES = 32  # A tile of fewer cells leaves part of each vector operation unused.
+_LEAST_SAVING = 1.5  # the factor by which grouping must cut the work of a step
 
-MAX_CELLS = 2**31 - 1  # cells are numbered in int32
 
-_CPU_SCALAR_LANES = (32, 256)
-_CPU_VMAP_LANES = (32, 256)
-CPU_LARGE_GRID = 2**10  # cells
-_CPU_TILE_BYTES = 2**20  # about one core's cache
-_CPU_LAUNCH_BYTES = 2**23  # of work in each step, beside which a launch costs nothing
-_CPU_FEW_TILES = 16  # so few are launched one by one, which saves compiling a loop over them
-_CPU_BLOCK_CELLS = 2**14
-_CPU_BLOCK_BYTES = 2**21
-_ACCELERATOR_MAX_LANES = 2**19
-_ACCELERATOR_BLOCK_TILES = 8
-_ACCELERATOR_RESIDENT_BYTES = 2**20  # a smaller block crosses to the host faster than its reviews compile
+class Footprint(NamedTuple):
+    """The bytes that one cell has to itself: in the arrays of one step, and between steps."""
+
+    work: int
+    state: int
 
 
 class Layout(NamedTuple):
-    """Block b holds the cells b, b + blocks, b + 2·blocks, …, which spreads the slow regions evenly."""
+    """Block b holds the cells b, b + blocks, b + 2·blocks, …, which spreads the slow regions evenly.
+
+    The cells are numbered with the `grouped` dimensions of the grid last, and `blocks` is a multiple of the number
+    of groups. So all the cells of a block have the same values on those dimensions, and share what follows from them.
+    """
 
     tile_size: int
-    launch_size: int
+    block_size: int
     blocks: int
-    on_host: bool  # whether a block is kept in NumPy between rounds. If not, it is one launch
+    grouped: list[int]
+
+    def halved(self) -> "Layout":
+        """The layout for half the memory. A block of more than `block_size` cells is run in parts."""
+        tile_size = max(1, self.tile_size // 2)
+        tiles = self.block_size // self.tile_size
+        return self._replace(tile_size=tile_size, block_size=tile_size * tiles if self.tile_size > 1 else tiles // 2)
 
 
-def sweep_devices() -> list[Any]:
-    """This process's devices, or the one that the user made the default."""
-    chosen = jax.config.jax_default_device  # pyrefly: ignore
-    if chosen is None or isinstance(chosen, str):
-        return jax.local_devices(backend=chosen)
-    return [chosen]
+def choose_layout(
+    grid: tuple[int, ...],
+    footprint: Callable[[list[int]], Footprint],
+    sizes: Sizes,
+    *,
+    devices: int,
+    threads: int,
+    tile_size: int | None,
+) -> Layout:
+    """A first layout, from estimates. `footprint` is that of a cell if the given dimensions are grouped."""
+    grouped = _dimensions_to_group(grid, footprint, max(sizes.least_group, tile_size or 1))
+    work, state = footprint(grouped)
+    cells, groups = math.prod(grid), math.prod(grid[dimension] for dimension in grouped)
+    in_group = cells // groups
+    tile_size = tile_size or _lanes(in_group, cells / devices / sizes.tiles_per_device, work, sizes)
+    # Each size of block is compiled anew, so the sizes go up in fours.
+    wanted_tiles = _ceil_power(4, min(in_group, cells / threads) / tile_size)
+    most_tiles = _floor_power_of_two(min(sizes.block_cells, sizes.block_bytes / state) / tile_size)
+    block_size = tile_size * min(wanted_tiles, most_tiles)
+    return Layout(
+        tile_size, block_size, groups * _count_blocks(in_group, tile_size, block_size, threads, groups), grouped
+    )
 
 
-def workers(devices: list[Any]) -> list[Any]:
-    """A device for each thread. One XLA loop keeps one core busy, so a CPU gets a thread a core."""
-    if devices[0].platform != "cpu":
-        return devices
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return [devices[index % len(devices)] for index in range(max(cores, len(devices)))]
+def _dimensions_to_group(grid: tuple[int, ...], footprint: Callable[[list[int]], Footprint], least: int) -> list[int]:
+    """Those that decide a large part of the work alone, as a seed that draws the batches or the data does."""
+    grouped: list[int] = []
+    in_group = math.prod(grid)
+    for dimension, length in enumerate(grid):
+        is_candidate = length > 1 and in_group // length >= least
+        if is_candidate and _LEAST_SAVING * footprint([*grouped, dimension]).work <= footprint(grouped).work:
+            grouped.append(dimension)
+            in_group //= length
+    return grouped
 
 
-def choose_layout(tiles: TileProgram, scalar: bool, cells: int, devices: list[Any], tile_size: int | None) -> Layout:
-    """Sizes for a grid of `cells`."""
-    state_bytes = max(1, tree_bytes((partition(tiles.varies[0], tiles.constants)[1], tiles.carry)))
-    work_bytes = max(1, tiles.step_bytes)
-    threads = len(workers(devices)) * jax.process_count()
-    if tiles.platform != "cpu":
-        room = (devices[0].memory_stats() or {}).get("bytes_limit", 2**33) // 8
-        fit = min(_ACCELERATOR_MAX_LANES, _floor_pow2(room / (state_bytes + work_bytes)))
-        tile_size = tile_size or min(fit, _ceil_pow2(cells / threads))
-        most = tile_size * max(1, min(_ACCELERATOR_BLOCK_TILES, room // (tile_size * state_bytes)))
-        blocks = _count_blocks(cells, tile_size, most, threads)
-        size = min(most, tile_size * _ceil_pow2(cells / blocks / tile_size))
-        return Layout(tile_size, size, blocks, size * state_bytes < _ACCELERATOR_RESIDENT_BYTES)
-    if scalar:  # Its rounding is the same in a tile of any size.
-        tile_size = tile_size or min(max(_ceil_pow2(cells), _CPU_SCALAR_LANES[0]), _CPU_SCALAR_LANES[1])
-    else:  # Its rounding can depend on the tile, so that has only two sizes for each program.
-        tile_size = tile_size or min(
-            _CPU_VMAP_LANES[cells >= CPU_LARGE_GRID], _floor_pow2(_CPU_TILE_BYTES / work_bytes)
-        )
-    most = max(tile_size, min(_CPU_BLOCK_CELLS, _CPU_BLOCK_BYTES // state_bytes))
-    launch_tiles = _floor_pow2(min(most, _CPU_LAUNCH_BYTES / work_bytes) / tile_size)
-    size = tile_size * (1 if cells <= _CPU_FEW_TILES * tile_size else launch_tiles)
-    return Layout(tile_size, size, _count_blocks(cells, tile_size, most, threads), True)
+def _lanes(in_group: int, fair_share: float, work: int, sizes: Sizes) -> int:
+    fitting = min(sizes.most_lanes, _floor_power_of_two(sizes.tile_bytes / work))
+    # Spare lanes cost next to nothing in a small step, and let grids of many sizes share their compiled code.
+    free = min(_VECTOR_LANES, sizes.tile_bytes / work / _VECTOR_LANES)
+    wanted = min(in_group, max(fair_share, _VECTOR_LANES))
+    return min(fitting, _ceil_power(2, max(wanted, free)))
 
 
-def check_fits(cells: int, bytes_per_cell: int = 0) -> None:
-    """Refuse a grid whose result this process could not hold."""
-    if cells > MAX_CELLS:
-        raise ValueError(f"The grid is too large: it has {cells:,} cells, and the limit is {MAX_CELLS:,}.")
-    needed, memory = cells * bytes_per_cell, memory_limit()
-    if needed > memory / 2:
-        raise ValueError(
-            f"The grid is too large for memory: the result of {cells:,} cells needs {needed / 1e9:,.1f} GB, and the "
-            f"limit is half of the {memory / 1e9:,.1f} GB that this process may use. Use fewer cells, or observe less."
-        )
+def _count_blocks(cells: int, tile_size: int, block_size: int, threads: int, groups: int) -> int:
+    """The blocks of one group: as many as give each thread the same number, but no more than there are tiles."""
+    multiple = threads // math.gcd(threads, groups)
+    return min(math.ceil(cells / tile_size), multiple * math.ceil(cells / block_size / multiple))
 
 
-def tree_bytes(shapes: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
-
-
-def _count_blocks(cells: int, tile_size: int, most: int, threads: int) -> int:
-    """The same number for each thread, of at most `most` cells, but no more blocks than tiles."""
-    return min(math.ceil(cells / tile_size), math.ceil(cells / (most * threads)) * threads)
-
-
-def _floor_pow2(value: float) -> int:
+def _floor_power_of_two(value: float) -> int:
     return 2 ** max(0, math.floor(math.log2(value)))
 
 
-def _ceil_pow2(value: float) -> int:
-    return 2 ** max(0, math.ceil(math.log2(value)))
+def _ceil_power(base: int, value: float) -> int:
+    return base ** max(0, math.ceil(math.log2(value) / math.log2(base)))

@@ -8,11 +8,10 @@ import pytest
 from jax import lax
 
 from cgd_jax import Max, Run, add_control, sweep, trajectory
+from cgd_jax._core import jax_internals
 from cgd_jax._core.tracing import trace
-from cgd_jax.sweeps.engine import cells_last, lanes
-from cgd_jax.sweeps.engine.backends import TESTED_JAX_VERSIONS
+from cgd_jax.sweeps.engine import job, lanes, vectorising
 from cgd_jax.sweeps.engine.scalars import expand
-from cgd_jax.sweeps.engine.tiles import TileProgram
 
 MATRIX = np.arange(6.0).reshape(3, 2) - 2
 LOSSES = {
@@ -39,7 +38,7 @@ def test_values_and_gradients_equal_jaxs_own(float64, name):
 
     @jax.jit
     def expanded(points):
-        outputs = scalar.evaluate(lanes.split([*closure, points], scalar.graph.inputs, scalar.needed))
+        outputs = scalar.evaluate(lanes.split([*closure, points], scalar.graph.inputs, scalar.graph.needed))
         return lanes.join(outputs, scalar.graph.outputs, [(5,), (5,)])
 
     for actual, expected in zip(expanded(points), jax.jit(jax.vmap(function))(points), strict=True):
@@ -102,8 +101,8 @@ def random_loss(seed):
 @pytest.fixture
 def used(monkeypatch):
     """The back ends that sweeps have chosen."""
-    chosen, choose = [], TileProgram.choose_backend
-    monkeypatch.setattr(TileProgram, "choose_backend", lambda *args: chosen.append(choose(*args)) or chosen[-1])
+    chosen, choose = [], job.choose_backend
+    monkeypatch.setattr(job, "choose_backend", lambda *args: chosen.append(choose(*args)) or chosen[-1])
     return chosen
 
 
@@ -118,24 +117,57 @@ def ends_of(loss, start, backend):
 def test_the_back_ends_agree_on_random_programs(seed, used):
     with jax.enable_x64(seed % 2):
         scalar, vmapped = (ends_of(*random_loss(seed), backend) for backend in ("scalar", "vmap"))
-    assert [each.name for each in used] == ["scalar" if jax.__version__ in TESTED_JAX_VERSIONS else "vmap", "vmap"]
+    assert used == ["scalar" if jax_internals.can_steer_xla() else "vmap", "vmap"]
     np.testing.assert_allclose(scalar, vmapped, atol=1e-12 if seed % 2 else 1e-5)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_random_programs_are_evaluated_alike_with_the_cells_last(float64, seed):
-    loss, start = random_loss(100 + seed)
-    function, points = jax.value_and_grad(loss), np.random.default_rng(seed).normal(size=(3, 3, 5))
-    traced, closure = trace(function, start)
+def assert_evaluated_as_by_vmap(function, args, varies, size, axis):
+    rng, tile = np.random.default_rng(0), vectorising.Tile(size, axis, lays_out_products=True)
+    traced, closure = trace(function, *args)
+    pairs = zip(args, varies, strict=True)
+    inputs = [rng.normal(size=tile.with_cells(arg.shape, size)) if flag else arg for arg, flag in pairs]
 
     @jax.jit
-    def both(points):
-        actual = cells_last.evaluate(traced.jaxpr, [*closure, points, start[1]], 5)
-        expected = jax.tree.leaves(jax.vmap(lambda first: function((first, start[1])), -1, -1)(points))
-        return [cells_last.in_every_cell(a, b.shape[:-1], 5) for a, b in zip(actual, expected, strict=True)], expected
+    def both(inputs):
+        found = vectorising.evaluate_on_tile(traced, [*closure, *inputs], tile)
+        whole = map(tile.in_every_cell, found, [like.shape for like in jax.tree.leaves(traced.out_shapes)])
+        return list(whole), jax.vmap(function, [axis if flag else None for flag in varies], axis)(*inputs)
 
-    for actual, expected in zip(*both(points), strict=True):
-        np.testing.assert_allclose(actual, expected, rtol=1e-11, atol=1e-13)
+    for actual, expected in zip(*map(jax.tree.leaves, both(inputs)), strict=True):
+        np.testing.assert_allclose(actual, expected, rtol=1e-11, atol=1e-12, equal_nan=False, strict=True)
+
+
+TILES = [(5, vectorising.LAST), (5, vectorising.FIRST), (1, vectorising.FIRST)]
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_random_programs_are_evaluated_as_by_vmap(float64, seed):
+    loss, start = random_loss(100 + seed)
+    function = jax.value_and_grad(lambda *params: loss(params), (0, 1))
+    assert_evaluated_as_by_vmap(function, start, (True, seed % 4 == 0), *TILES[seed % 3])
+
+
+@pytest.mark.parametrize("tile", TILES, ids=["cells last", "cells first", "one cell"])
+@pytest.mark.parametrize("varies", [(True, True), (True, False), (False, True)], ids=["both", "left", "right"])
+def test_products_and_slices_of_every_form_are_evaluated_as_by_vmap(float64, tile, varies):
+    def forms(a, b):
+        wide, long, at = jnp.tile(b, (1, 20)), jnp.tile(a, (10, 1)), jnp.int32(1)
+        products = a @ b, (a @ b).T, (b.T @ a.T).T, a[0] @ b, a @ b[:, 0], a[0] @ b[:, 0], a @ wide, (long @ wide).T
+        summed_first = jnp.einsum("ki,kj->ij", long, wide.T[:40]), jnp.einsum("ki,k->i", long, wide[0])
+        batched = jnp.einsum("bi,ib->b", a[:2], b), jnp.einsum("bi,ij,ik->bjk", a, b, b)
+        slices = lax.dynamic_update_slice(a, b.T[:1], (at, at - 1)), lax.dynamic_slice(b, (at, at), (2, 1))
+        return products, summed_first, batched, slices
+
+    rng = np.random.default_rng(1)
+    assert_evaluated_as_by_vmap(forms, (rng.normal(size=(4, 3)), rng.normal(size=(3, 2))), varies, *tile)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((8, 8), vectorising.LAST), ((64, 64), vectorising.FIRST)], ids=["small", "large"]
+)
+def test_the_cells_come_last_only_for_small_matrices(shape, axis):
+    traced, _ = trace(jax.grad(lambda w: jnp.sum((w @ w @ w @ w) ** 2)), jnp.ones(shape))
+    assert vectorising.cell_axis(vectorising.varying_operations(traced, [True]), 64) == axis
 
 
 @pytest.mark.parametrize(
@@ -143,14 +175,33 @@ def test_random_programs_are_evaluated_alike_with_the_cells_last(float64, seed):
     [lambda x: jnp.where(jnp.dot(x > 0, x < 0.5), 1.0, 0.5), lambda x: jnp.sort(x)[0], lambda x: 1 + x[:0].sum()],
     ids=["boolean product", "sort", "empty"],
 )
-def test_what_the_scalar_back_end_cannot_express_falls_back(factor, used):
+def test_what_the_scalar_back_end_cannot_express_falls_back_and_says_so(factor, used):
     loss, start = lambda x: jnp.sum(x**2) * factor(x), jnp.array([1.0, 0.3, 2.0])
     _, final = trajectory(Run(loss, start, optax.sgd(0.1, 0.5)), 10)
-    np.testing.assert_allclose(ends_of(loss, start, "scalar")[1], final.params, rtol=1e-4)
-    assert used[0].name == "vmap"
+    with pytest.warns(UserWarning, match='"scalar" cannot be had') as caught:
+        np.testing.assert_allclose(ends_of(loss, start, "scalar")[1], final.params, rtol=1e-4)
+    assert (used, caught[0].filename) == (["vmap"], __file__)
 
 
-def test_an_untested_jax_gets_vmap_and_no_compiler_option(monkeypatch, used):
-    monkeypatch.setattr(jax, "__version__", "9.9.9")
-    ends_of(lambda x: x[0] ** 2 + x[1] ** 6, jnp.ones(2), "scalar")
-    assert [(each.name, each.compiler_options) for each in used] == [("vmap", {})]
+@pytest.mark.parametrize("tile_size", [2**16, pytest.param(2**19, marks=pytest.mark.full)])
+def test_a_tile_of_an_accelerators_size_compiles_anywhere(tile_size):
+    make_run = lambda eta: Run(lambda x: (x - 5) ** 2, 1.0, optax.sgd(eta))
+    assert sweep(make_run, {"eta": [0.25, 0.5]}, 2, tile_size=tile_size).loss.values.tolist() == [1, 0]
+
+
+def test_a_patch_release_keeps_the_scalar_back_end(monkeypatch):
+    monkeypatch.setattr(jax, "__version_info__", (*jax_internals.STEERED_JAX_VERSIONS[0], 99))
+    assert jax_internals.can_steer_xla()
+
+
+def test_an_untested_jax_gets_plain_vmap_and_no_compiler_option(monkeypatch, used):
+    options, tiles, evaluate, compile = [], [], vectorising.evaluate_on_tile, jax.stages.Lowered.compile
+    monkeypatch.setattr(jax, "__version_info__", (9, 9, 9))
+    monkeypatch.setattr(
+        jax.stages.Lowered, "compile", lambda lowered, *given: options.append(given) or compile(lowered)
+    )
+    monkeypatch.setattr(vectorising, "evaluate_on_tile", lambda *args: tiles.append(args[-1]) or evaluate(*args))
+    with pytest.warns(UserWarning, match="has not been tested with JAX"):
+        ends_of(lambda x: jnp.sum((x @ x) ** 6), jnp.eye(2) / 2, "scalar")
+    assert (used, set(options)) == (["vmap"], {()})
+    assert {(tile.axis, tile.lays_out_products) for tile in tiles} == {(vectorising.FIRST, False)}

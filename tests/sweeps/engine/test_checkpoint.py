@@ -118,15 +118,15 @@ def flip_a_bit(path):
     [
         ("sweep.json", lambda path: path.write_text("{")),
         ("layout-0.json", lambda path: path.write_text("{}")),
-        ("block-0-1.npz", lambda path: path.write_bytes(path.read_bytes()[:-50])),
-        ("block-0-1.npz", flip_a_bit),
-        ("block-0-1.npz", lambda path: shutil.copy(path.with_name("old"), path)),
+        ("block-0-1-2.npz", lambda path: path.write_bytes(path.read_bytes()[:-50])),
+        ("block-0-1-2.npz", flip_a_bit),
+        ("block-0-1-2.npz", lambda path: shutil.copy(path.with_name("old"), path)),
     ],
 )
 def test_a_damaged_file_is_named_before_anything_is_written(tmp_path, monkeypatch, name, damage):
-    monkeypatch.setattr("cgd_jax.sweeps.engine.layout.workers", lambda devices: devices[:1] * 2)
+    monkeypatch.setattr("cgd_jax.sweeps.engine.job.workers", lambda devices: devices[:1] * 2)
     call(tmp_path)
-    (tmp_path / "block-0-0.npz").rename(tmp_path / "old")
+    (tmp_path / "block-0-0-2.npz").rename(tmp_path / "old")
     damage(tmp_path / name)
     before = snapshot(tmp_path)
     with pytest.raises(ValueError, match=f"{name} is damaged"):

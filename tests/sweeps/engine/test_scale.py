@@ -1,7 +1,6 @@
 """Several devices, several hosts, other platforms, and sweeps that are interrupted."""
 
 import collections
-import functools
 import json
 import os
 import runpy
@@ -17,14 +16,13 @@ import numpy as np
 import optax
 import pytest
 import xarray as xr
-from sweep_process import fail_at_write
 
-from cgd_jax import cgd, count_labels, load_result, sweep
+from cgd_jax import Run, cgd, count_labels, load_result, sweep
+from cgd_jax._core import jax_internals
 from cgd_jax.problems import TOY_PROBLEMS
-from cgd_jax.sweeps.engine import arrays, kernels
-from cgd_jax.sweeps.engine import job as engine
-from cgd_jax.sweeps.engine.tiles import TileProgram
-from cgd_jax.sweeps.training import Training
+from cgd_jax.sweeps.engine.blocks import Block
+from cgd_jax.sweeps.engine.kernels import Kernels, from_signature, signature
+from cgd_jax.sweeps.engine.sizes import ACCELERATOR, imposed_sizes
 
 SCRIPT = Path(__file__).parents[2] / "sweep_process.py"
 job = runpy.run_path(str(SCRIPT))
@@ -74,6 +72,21 @@ def test_unequal_hosts_far_apart_in_time_each_return_the_result_of_one_device(la
 
 
 @pytest.mark.full
+def test_hosts_refuse_and_fail_together_and_then_go_on(launch, tmp_path):
+    address = free_address()
+    hosts = [launch(host=[address, 2, index], out=tmp_path / f"{index}.json", mishaps=True) for index in range(2)]
+    assert [host.wait(600) for host in hosts] == [0, 0]
+    first, second = (json.loads((tmp_path / f"{index}.json").read_text()) for index in range(2))
+    for said in first, second:
+        for case, cause in {"grid": "grid", "loss": "loss", "data": "data", "steps": "number of steps"}.items():
+            assert f"Hosts 0 and 1 were given sweeps with a different {cause}" in said[case]
+        assert said["afterwards"] == [10.0]
+    for case in "tracing", "bad argument", "training", "criterion", "diagonal":
+        assert "failed on host 1" in first[case]
+        assert "failed on host" not in second[case] and isinstance(second[case], str)
+
+
+@pytest.mark.full
 def test_a_sweep_under_a_mesh_equals_one_without(launch):
     assert launch(2, meshes=True).wait(300) == 0
 
@@ -94,58 +107,58 @@ def descent(eta, k, optimizer):
     return TOY_PROBLEMS["ellipse"].run(made, center=k)
 
 
-@pytest.fixture
-def resident(monkeypatch):
-    """Keep blocks on the device, in one launch of several tiles, as an accelerator does."""
-    choose = engine.choose_layout
-
-    def on_device(*args):
-        return choose(*args)._replace(tile_size=64, launch_size=256, blocks=1, on_host=False)
-
-    return lambda: monkeypatch.setattr(engine, "choose_layout", on_device)
-
-
-@pytest.mark.full
-def test_blocks_on_a_device_give_the_same_result_and_resume(resident, tmp_path, monkeypatch):
-    grid = {"eta": np.linspace(0.05, 0.65, 25), "k": np.linspace(0, 0.2, 9), "optimizer": ["cgd"]}
-    expected = sweep(descent, grid, 1000)
-    assert len(count_labels(expected.outcome)) == 5
-    resident()
-    with monkeypatch.context() as patch:
-        fail_at_write(patch, 5)
-        with pytest.raises(OSError, match="No space"):
-            sweep(descent, grid, 1000, checkpoint=tmp_path)
-    xr.testing.assert_allclose(sweep(descent, grid, 1000, checkpoint=tmp_path), expected)
-
-
-def test_a_run_that_never_settles_takes_few_launches_and_round_trips(resident, monkeypatch):
-    resident()
+def test_a_run_that_never_settles_takes_few_launches_and_round_trips(sizes, monkeypatch):
     counts = collections.Counter()
-    for owner, name in (kernels.Kernel, "launch"), (arrays, "select"):
+    for name in "call", "fetch":
 
-        def counted(*args, name=name, function=getattr(owner, name)):  # noqa: B008
-            counts[name] += 1
-            return function(*args)
+        def counted(self, *args, name=name, function=getattr(Kernels, name)):  # noqa: B008
+            counts[name] += not self.is_rehearsing
+            return function(self, *args)
 
-        monkeypatch.setattr(owner, name, counted)
+        monkeypatch.setattr(Kernels, name, counted)
     monkeypatch.setattr("cgd_jax.sweeps.engine.blocks._CHUNK_SECONDS", 1e6)
     sweep(descent, {"eta": [1e-6, 1e-5], "k": [0.0], "optimizer": ["adam"]}, 10_000)
-    assert counts == {"launch": 14, "select": 12}
+    assert counts == {"call": 27, "fetch": 12}
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("backend", ["scalar", "vmap"])
-def test_the_steps_lower_for_accelerators(platform, backend):
-    values = {"eta": jax.ShapeDtypeStruct((), jnp.float32)}
-    program, data = Training.of(lambda eta: job["make_run"](eta, 0.1), values, {}, None)
-    tiles = TileProgram(program, (data, np.int32(100)), values, platform)
-    chosen = tiles.choose_backend(backend, 0)
-    constants, carry = (
-        [jnp.zeros((128,) * flag + leaf.shape, leaf.dtype) for flag, leaf in zip(*pair, strict=True)]
-        for pair in zip(tiles.varies, (tiles.constants, tiles.carry), strict=True)
-    )
-    advance = jax.jit(functools.partial(chosen.advance, size=128))
-    exported = jax.export.export(advance, platforms=[platform])(constants, carry, np.int32(0), np.int32(9))
-    assert exported.platforms == (platform,)
-    assert "stablehlo.while" in exported.mlir_module()
-    assert "f64" not in exported.mlir_module()
+def test_a_chunk_is_timed_until_the_device_has_finished(sizes, monkeypatch):
+    ready, take_chunk = [], Block._take_chunk
+
+    def checked(block, most):
+        fitting = take_chunk(block, most)
+        ready.append(block.state.running.position.is_ready())
+        return fitting
+
+    monkeypatch.setattr(Block, "_take_chunk", checked)
+    monkeypatch.setattr("cgd_jax.sweeps.engine.blocks._CHUNK_SECONDS", 0)
+    make_run = lambda eta: Run(lambda x: jnp.sum(jnp.sin(x) + x), jnp.ones(20_000), optax.sgd(eta))
+    sweep(make_run, {"eta": [1e-6]}, 480)
+    assert ready == [True] * 20
+
+
+def test_strict_promotion_changes_no_result(sizes):
+    grid = {"eta": np.linspace(0.05, 0.65, 25), "k": np.linspace(0, 0.2, 3), "optimizer": ["cgd"]}
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        strict = sweep(descent, grid, 1000, tile_size=8)
+    assert len(count_labels(strict.outcome)) >= 4
+    xr.testing.assert_identical(sweep(descent, grid, 1000, tile_size=8), strict)
+
+
+@pytest.mark.parametrize(("platform", "tile"), [("cuda", 2), ("tpu", 5)])
+def test_every_kernel_lowers_for_accelerators(platform, tile, monkeypatch):
+    modules, call = {}, Kernels.call
+
+    def exporting(self, function, hints, *args):
+        if function not in modules:
+            exported = jax.export.export(jax.jit(function), platforms=[platform])(*from_signature(signature(args)))
+            modules[function] = exported.mlir_module()
+        return call(self, function, hints, *args)
+
+    monkeypatch.setattr(Kernels, "call", exporting)
+    monkeypatch.setattr(jax_internals, "as_one_kernel", lambda function, _: function)
+    with imposed_sizes(ACCELERATOR):
+        for backend in "scalar", "vmap":
+            grid = {"eta": [0.1, 0.2, 0.3, 0.4, 0.5], "alpha": [0.1]}
+            sweep(job["make_run"], grid, 9, observe={"x": lambda run: run.step}, backend=backend, tile_size=tile)
+    assert {"start", "advance", "measure", "observe", "_compare", "_iterate"} <= {each.__name__ for each in modules}
+    assert not any("f64" in module for module in modules.values())
