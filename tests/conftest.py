@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import jax
 import numpy as np
@@ -17,6 +18,12 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("full") and not item.config.getoption("full"):
         pytest.skip("a long test: pass --full")
+
+
+@pytest.fixture(autouse=True)
+def nan_is_close_to_nothing(monkeypatch):
+    """By default `assert_allclose` passes when both sides are NaN. A test that means that says `equal_nan=True`."""
+    monkeypatch.setattr(np.testing, "assert_allclose", functools.partial(np.testing.assert_allclose, equal_nan=False))
 
 
 @pytest.fixture(params=[np.float32, np.float64], ids=["float32", "float64"])

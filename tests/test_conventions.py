@@ -51,7 +51,10 @@ WITH_COUNTS = {
 
 @pytest.mark.parametrize("name", WITH_COUNTS)
 def test_a_count_may_be_a_whole_float_and_no_other(name):
-    jax.tree.map(np.testing.assert_array_equal, WITH_COUNTS[name](2e0), WITH_COUNTS[name](2))
+    with_float, with_int = WITH_COUNTS[name](2e0), WITH_COUNTS[name](2)
+    jax.tree.map(np.testing.assert_array_equal, with_float, with_int)
+    # The readings in a fresh optimiser's state are NaN on purpose.
+    assert name.startswith(("track", "stabilize")) or all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(with_int))
     with pytest.raises(ValueError, match="whole number"):
         WITH_COUNTS[name](2.5)
 

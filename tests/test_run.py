@@ -103,4 +103,4 @@ def test_the_leaves_of_a_run_restore_it():
     run = take_step(noisy_run()).run
     leaves, structure = jax.tree.flatten(run)
     restored = structure.unflatten(pickle.loads(pickle.dumps(leaves)))
-    np.testing.assert_array_equal(take_step(restored).run.params, take_step(run).run.params)
+    assert (take_step(restored).run.params == take_step(run).run.params).all()

@@ -21,6 +21,16 @@ FINAL_LOSSES = {
 }
 
 
+def stopped_far_away(optimizer):
+    """A run that diverges then ends at a large number. It would end at NaN, as one with a fault does."""
+
+    def update(grads, state, params):
+        updates, state = optimizer.update(grads, state, params)
+        return jnp.where(jnp.abs(params).max() > 1e3, 0, updates), state
+
+    return optax.GradientTransformation(optimizer.init, update)
+
+
 def descend(tx, loss, start, steps):
     def step(carry, _):
         params, state = carry
@@ -52,18 +62,19 @@ def test_the_toy_losses_end_at_their_known_values(name, eta, dtype):
 
 @pytest.mark.parametrize("problem", TOY_PROBLEMS.values(), ids=TOY_PROBLEMS)
 def test_equation_5_as_written_converges_on_none_of_the_toy_losses(problem, float64):
-    final = lambda k: descend(cgd(problem.learning_rate, -k / 2, -k), problem.loss, problem.start, 2000)
-    assert not (jax.vmap(lambda k: problem.loss(final(k)))(jnp.array(GAINS[2:])) < 0.1).any()
+    make = lambda k: stopped_far_away(cgd(problem.learning_rate, -k / 2, -k))
+    final = lambda k: descend(make(k), problem.loss, problem.start, 2000)
+    assert (jax.vmap(lambda k: problem.loss(final(k)))(jnp.array(GAINS[2:])) > 0.1).all()
 
 
 def test_a_minimum_off_the_origin_is_found_only_with_a_setpoint(float64):
     def final(c, setpoint):
-        return descend(cgd(0.4, 0.1, 0.1, setpoint=setpoint), lambda x: (x - c) ** 2, c + 0.9, 1000)
+        return descend(stopped_far_away(cgd(0.4, 0.1, 0.1, setpoint=setpoint)), lambda x: (x - c) ** 2, c + 0.9, 1000)
 
     centers = jnp.array([1.0, 3.0, 5.0])
     without = jax.vmap(lambda c: final(c, None))(centers)
     np.testing.assert_allclose(without[:2], [1.118473, 4.0], rtol=1e-6)
-    assert not np.isfinite(without[2])
+    assert abs(without[2]) > 1e3
     np.testing.assert_allclose(jax.vmap(final)(centers, centers), centers, rtol=1e-12)
 
 
@@ -262,20 +273,21 @@ def test_a_trailing_setpoint_follows_its_equations(dtype):
 
 
 def test_a_trailing_setpoint_finds_a_minimum_anywhere_up_to_its_critical_rate(dtype):
-    final = lambda eta: descend(cgd(eta, 0.2, 0.2, setpoint=Trailing(0.5)), lambda x: (x - 5) ** 2, 5.1, 5000)
+    make = lambda eta: stopped_far_away(cgd(eta, 0.2, 0.2, setpoint=Trailing(0.5)))
+    final = lambda eta: descend(make(eta), lambda x: (x - 5) ** 2, 5.1, 5000)
     errors = jnp.abs(jax.vmap(final)(jnp.array([0.1, 1.15, 1.16])) - 5)  # the limit is 1.154
-    assert (errors < 1e-3).tolist() == [True, True, False]
+    assert errors[:2].max() < 1e-3 < errors[2]
 
 
 def test_the_stable_region_of_a_trailing_setpoint_is_the_stated_one(float64):
     a, eta_k2, eta_lambda = np.random.default_rng(0).uniform([0.1, 0, 0.05], [1, 1.2, 4], size=(300, 3)).T
     margin = np.minimum(a - eta_k2, 2 + 2 * eta_k2 / (2 - a) - eta_lambda)
-    final = lambda a, k2, h: descend(cgd(1.0, 0, k2, setpoint=Trailing(a)), lambda x: h * x**2 / 2, 1, 3000)
-    converged = jnp.abs(jax.vmap(final)(a, eta_k2, eta_lambda)) < 1e-3
-    assert converged[margin > 0.02].all()
-    assert not converged[(eta_k2 < a) & (margin < -0.02)].any()
+    make = lambda a, k2: stopped_far_away(cgd(1.0, 0, k2, setpoint=Trailing(a)))
+    final = lambda a, k2, h: jnp.abs(descend(make(a, k2), lambda x: h * x**2 / 2, 1, 3000))
+    errors = jax.vmap(final)(a, eta_k2, eta_lambda)
+    assert errors[margin > 0.02].max() < 1e-3 < errors[(eta_k2 < a) & (margin < -0.02)].min()
     flat = jax.vmap(final, (0, 0, None))(a, eta_k2, 1e-3)  # the bound on the gain is that of the flattest directions
-    assert not (jnp.abs(flat[eta_k2 > a + 0.02]) < 1).any()
+    assert flat[eta_k2 > a + 0.02].min() > 1
 
 
 def test_a_setpoint_that_keeps_up_is_the_heavy_ball(dtype):
@@ -290,11 +302,12 @@ def test_at_the_papers_gains_a_network_trains_only_with_a_trailing_setpoint():
     y = np.sin(x @ rng.normal(size=4))
     loss = lambda w: jnp.mean((jax.nn.standardize(jnp.tanh(x @ w[:4]), axis=0) @ w[4] / 4 - y) ** 2) / 2
     start = rng.normal(size=(5, 16)) / 2
-    final = lambda setpoint: jax.vmap(lambda k: loss(descend(cgd(0.5, k, k, setpoint=setpoint), loss, start, 500)))
+    make = lambda k, setpoint: stopped_far_away(cgd(0.5, k, k, setpoint=setpoint))
+    final = lambda setpoint: jax.vmap(lambda k: loss(descend(make(k, setpoint), loss, start, 500)))
     gains = jnp.array([0, 0.01, 0.1, 0.2])
     trailing, fixed = final(Trailing(0.5))(gains), final(None)(gains)
     assert (trailing < 1.05 * fixed[0]).all()
-    assert not (fixed[1:] < 2 * fixed[0]).any()
+    assert (fixed[1:] > 2 * fixed[0]).all()
 
 
 def test_a_trailing_setpoint_takes_masks_schedules_and_unfiltered_equinox_models():

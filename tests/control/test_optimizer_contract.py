@@ -91,12 +91,13 @@ def test_it_works_without_jit_in_a_chain_and_ignores_unknown_keywords(tx, moved)
 def test_a_scan_agrees_with_a_jitted_loop_that_donates_its_buffers(tx):
     start = lambda: {"a": jnp.array([2.0, -1.0]), "b": (jnp.ones((2, 2)),)}
     scanned, _ = jax.lax.scan(lambda carry, _: (step(tx, *carry), None), (start(), tx.init(start())), length=3)
-    jitted = jax.jit(lambda *carry: step(tx, *carry), donate_argnums=(0, 1))
+    traces = []
+    jitted = jax.jit(lambda *carry: traces.append(None) or step(tx, *carry), donate_argnums=(0, 1))
     params = start()
     carry = params, tx.init(params)
     for _ in range(3):
         carry = jitted(*carry)
-    assert jitted._cache_size() == 1
+    assert len(traces) == 1
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), carry[0], scanned[0])
     assert loss(carry[0]) < loss(start()) / 2
 

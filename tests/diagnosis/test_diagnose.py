@@ -145,7 +145,10 @@ def test_the_readings_on_minibatches_have_their_closed_forms():
 def test_the_verdict_on_minibatches_is_the_same_with_a_constant_in_the_loss(rate, noise, step, start, verdict, cause):
     found, shifted = (diagnose(regression(rate, noise, step, start, constant)) for constant in (0.0, -0.5))
     assert found.verdict == shifted.verdict == verdict and cause in found.reason
-    np.testing.assert_equal(found.noise_loss, shifted.noise_loss)
+    if step >= 100 and not found.alarm:
+        assert found.noise_loss == shifted.noise_loss
+    else:
+        assert np.isnan([found.noise_loss, shifted.noise_loss]).all()
 
 
 @pytest.mark.full

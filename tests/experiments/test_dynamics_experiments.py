@@ -53,8 +53,8 @@ def test_sam_s_edge_and_its_unnormalised_critical_rate_are_the_published_ones(lo
     curvature = script.first_rise(0.3, radii, normalized=False)
     np.testing.assert_allclose(2 / (curvature * (1 + radii * curvature)), 0.3, rtol=2e-3)
     late = script.on_the_network(0.3, [0.03], steps=1000, seed=0).sel(step=slice(500, None))
-    assert (late.sharpness / late.edge).median().item() == pytest.approx(1, abs=0.05)
-    assert 0.3 * late.sharpness.max() < 1.5
+    assert np.median((late.sharpness / late.edge).values) == pytest.approx(1, abs=0.05)
+    assert (0.3 * late.sharpness < 1.5).all()
 
 
 @pytest.mark.full
@@ -77,7 +77,7 @@ def test_one_feature_stays_at_the_edge_only_under_a_subquadratic_loss(load):
         [False, True],
         [True] * 2,
     ]
-    assert data.end.where(stays).median() > 1.9
+    assert np.median(data.end.values[stays.transpose(*data.end.dims).values]) > 1.9
 
 
 def test_claim_1_and_theorem_2(load):
@@ -85,5 +85,5 @@ def test_claim_1_and_theorem_2(load):
     stays = script.longest_stays(0.5, 5000)
     assert stays["all three conditions"] > 500 and stays["d = 1"] == stays["x = 1"] == 0 and stays["y = 0"] <= 10
     data = script.three_phases([0.2], 20_000).sel(eta=slice(1.8))
-    assert data.in_order.all() and data.over_floor.min() > 1
+    assert data.in_order.all() and (data.over_floor > 1).all()
     assert cgd_jax.count_labels(data.regime).keys() == {"eos_sustained"}

@@ -58,7 +58,7 @@ def test_more_eigenvalues_at_the_edge_than_are_first_followed_and_one_that_rises
     loss = lambda p: jnp.sum(p[1] * p[0] ** 2 / 2 - push * p[1])
     history, final = central_flow(loss, jnp.stack([jnp.zeros(30), start]), 1.0, 100)
     np.testing.assert_allclose(final[1], np.where(push > 0, 2, 1), atol=0.01)
-    assert history.sharpness.max() < 2.01 and history.at_edge[-1] == 10
+    assert (history.sharpness < 2.01).all() and history.at_edge[-1] == 10
     assert history.amplitude[-1].item() ** 2 == pytest.approx(2 * push.sum(), rel=0.02)
 
 
@@ -71,15 +71,15 @@ def test_on_a_tanh_network_it_follows_gradient_descent_and_predicts_its_loss_and
     flow, final = central_flow(loss, params, rate, steps, observe=POINT)
     descent, _ = trajectory(Run(loss, params, optax.sgd(rate)), steps, observe=POINT)
     _, plain = trajectory(Run(loss, params, optax.sgd(rate / 8)), 8 * steps)
-    np.testing.assert_array_equal(flow.point[-1], ravel_pytree(final)[0])
+    assert (flow.point.values[-1] == ravel_pytree(final)[0]).all()
     gap, plain_gap = (np.linalg.norm(ravel_pytree(end)[0] - descent.point.values[-1]) for end in (final, plain.params))
     assert 5 * gap < plain_gap
     late = slice(steps // 2, None)
     assert flow.at_edge[late].max() >= 2
     np.testing.assert_allclose(rate * flow.sharpness[late], 2, rtol=2e-3)
-    np.testing.assert_allclose(flow.mean_loss[late].mean(), descent.loss[late].mean(), rtol=0.05)
-    squares = (descent.point.diff("step") ** 2).sum("point_dim_0") / 4
-    np.testing.assert_allclose((flow.amplitude[late] ** 2).mean(), squares[late].mean(), rtol=0.2)
+    np.testing.assert_allclose(flow.mean_loss.values[late].mean(), descent.loss.values[late].mean(), rtol=0.05)
+    squares = (descent.point.diff("step") ** 2).values.sum(axis=1) / 4
+    np.testing.assert_allclose((flow.amplitude.values[late] ** 2).mean(), squares[late].mean(), rtol=0.2)
 
 
 @pytest.mark.filterwarnings("ignore:At step 7")
@@ -87,12 +87,12 @@ def test_on_a_tanh_network_it_follows_gradient_descent_and_predicts_its_loss_and
 def test_it_ends_on_the_diagonal_network_s_error_floor_and_below_the_edge_it_is_gradient_descent(float64):
     for eta in (1.05, 1.1, 0.5):
         run = diagonal.make_run([1.0, 0.5], 1.0, eta=eta, alpha=0.01)
-        history, final = central_flow(run.loss_fn, run.params, eta, 3000)
+        history, final = central_flow(run, 3000)
         error = np.linalg.norm(final.beta - np.array([1, 0]))
         if eta > 1:
             assert error == pytest.approx(diagonal.error_floor(x=0.5, mu=1.0, eta=eta), rel=2e-3)
     np.testing.assert_allclose(final, trajectory(run, 3000)[1].params, rtol=1e-9)
-    assert history.amplitude.max() == 0
+    assert (history.amplitude == 0).all()
 
 
 @pytest.mark.full

@@ -19,7 +19,7 @@ def test_boundaries_leave_the_map_its_limits_and_its_legend():
     limits, legend = ax.get_xlim(), ax.get_legend()
     line = xr.DataArray(np.linspace(1, 50, 10), {"alpha": coords["alpha"]})
     assert plots.boundaries({"$5 or $6": line}, ax) is ax
-    np.testing.assert_array_equal(ax.lines[0].get_xydata().T, [line, line.alpha])
+    np.testing.assert_allclose(ax.lines[0].get_xydata().T, [line, line.alpha], rtol=0)
     assert ax.get_xlim() == limits and legend in ax.get_children()
     assert ax.get_legend().get_texts()[0].get_text() == r"\$5 or \$6"
 

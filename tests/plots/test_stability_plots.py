@@ -29,6 +29,6 @@ def test_eigenvalues_are_drawn_under_their_names_against_the_right_boundary(ax):
 def test_stable_gains_keep_the_limits_of_the_map_beneath(ax):
     ax.pcolormesh([0, 1, 3], [-1, 0, 5], np.ones((2, 2)))
     plots.stable_gains([design_gains(jnp.square, 0.0, rate) for rate in (2.0, 0.25)], ax)
-    np.testing.assert_allclose(ax.lines[0].get_ydata(), [-6, 1, np.nan, 2, 2])
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), [-6, 1, np.nan, 2, 2], equal_nan=True)
     np.testing.assert_allclose(ax.lines[1].get_xydata(), [[0.25, -2], [2, 1.5]])
     assert (ax.get_xlim(), ax.get_ylim()) == ((0, 3), (-1, 5))

@@ -212,12 +212,12 @@ def test_the_predicted_interval_is_the_measured_one(float64, seed):
     loss, center = random_problem(seed, rng.uniform(-1, 4, 3))
     rates, gains = np.linspace(0.15, 1.5, 12), np.linspace(-8, 3, 23)
     make_run = lambda eta, k2: Run(loss, center + 1e-3, cgd(eta, 0.2, k2, setpoint=center))
-    measured = cgd_jax.sweep(make_run, {"eta": rates, "k2": gains}, 6000).outcome.values == cgd_jax.Outcome.converged
+    measured = cgd_jax.sweep(make_run, {"eta": rates, "k2": gains}, 6000).outcome == "converged"
 
     designs = [design_gains(loss, center, rate) for rate in rates]
     low, high = np.array([design.interval or (np.inf, np.inf) for design in designs]).T[..., None]
     clear = rates[:, None] * np.minimum(abs(gains - low), abs(gains - high)) > 0.01  # else too slow to settle
-    np.testing.assert_array_equal(measured[clear], ((low < gains) & (gains < high))[clear])
+    np.testing.assert_array_equal(measured.values[clear], ((low < gains) & (gains < high))[clear])
     assert clear.mean() > 0.9
     assert 10 < measured.sum() < measured.size - 10
 

@@ -157,7 +157,7 @@ def test_a_cycle_includes_the_momentum(float64):
 def test_a_monitor_changes_no_answer(monitored):
     make = lambda rate: monitored(optax.sgd(rate, 0.5))
     plain, watched = (step_stability(tx, ellipse, jnp.zeros(2)) for tx in (optax.sgd(0.8, 0.5), make(0.8)))
-    np.testing.assert_array_equal(watched.jacobian, plain.jacobian)
+    assert watched.jacobian.tolist() == plain.jacobian.tolist()
     assert watched.reason == plain.reason
     assert cgd_jax.critical_learning_rate(make, ellipse, jnp.zeros(2)) == pytest.approx(0.75, rel=1e-5)
     reports = [str(cgd_jax.diagnose(Run(ellipse, jnp.ones(2), tx))) for tx in (optax.sgd(0.8, 0.5), make(0.8))]

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from all_optimizers import OPTIMIZERS
 
-from cgd_jax import Run, diagnose
-from cgd_jax.run import take_step
+from cgd_jax import Run, diagnose, take_step
 
 NO_LIMIT = {"fromage", "lamb", "lars", "lbfgs", "lion", "muon", "rprop", "sign_sgd", "signum"}
 NO_LIMIT |= {name for name in OPTIMIZERS if "sam" in name.split()}
@@ -17,6 +16,8 @@ QUICK = {"adamw", "adafactor", "schedule_free_sgd", "lamb", "lion", "sam"}
 RATES = {"cocob": 1.0, "dadapt_adamw": 1.0, "mechanize": 1.0, "prodigy": 1.0}
 # Accumulation needs its counter, and COCOB's reward takes part in the oscillation.
 NOTHING_HELD = {"accumulated polyak_sgd", "cocob"}
+# These take no step at all on a gradient whose square is under the machine epsilon, so they start further out.
+OFFSETS = dict.fromkeys(["accumulated polyak_sgd", "momo", "momo_adam", "polyak_sgd"], 1e-4)
 STEPS = 403
 SHAPE = np.array([[1.0, 0.1], [0.1, 0.1]])
 
@@ -58,7 +59,8 @@ def test_an_oscillation_dies_below_a_ratio_of_one_and_lasts_above_it(float64, na
     held = free if name in NOTHING_HELD else jax.tree.map(lambda a, b: bool((a == b).all()), state, mirrored)
     for _ in range(3):  # the momentum dies away
         params, state = simulate(params, state, 0.0, params, 0 * noise, held)[0]
-    center = params + 1e-9
+    offset = OFFSETS.get(name, 1e-9)
+    center = params + offset
 
     def ratio(curvature):
         run = make_run(optimizer, params, state, jnp.asarray(curvature), center)
@@ -70,7 +72,8 @@ def test_an_oscillation_dies_below_a_ratio_of_one_and_lasts_above_it(float64, na
             low, high = high, high + (1 - above) * (high - low) / (above - ratio(low))
     paths = [simulate(params, state, float(f * high), center, 0 * noise, held)[1] for f in (0.9, 1.1)]
     below, above = (np.abs(np.diff(np.asarray(path)[-40:, 0, 0], 2)).max() for path in paths)
-    assert not above < 100 * below
+    assert below < above / 100
+    assert offset < above < np.inf
 
 
 @pytest.mark.full
