@@ -95,8 +95,10 @@ def central_flow(
 
     Source: Cohen et al., "Understanding Optimization in Deep Learning with Central Flows", 2024.
     """
-    steps, rate, params = as_count("steps", steps, least=0), as_learning_rate(learning_rate), real_params(params)
-    dtype, like, own_loss = working_dtype(params), widen(params), trace_loss(loss_fn, params)
+    steps, rate = as_count("steps", steps, least=0), as_learning_rate(learning_rate)
+    params = real_params(params)
+    own_loss = trace_loss(loss_fn, params)
+    dtype, like = working_dtype(params), widen(params)
     params = optax.tree.cast(params, dtype)  # the solvers need one dtype
     loss = trace_loss(lambda x: own_loss(optax.tree.cast_like(x, like)), params)
     setting = FlowSetting(
@@ -137,7 +139,9 @@ def _integrate(
             parts.append({name: np.asarray(array)[: int(taken)] for name, array in records.items()})
             first += int(taken)
             bar.update(int(taken))
-            if is_full and not (stop := _why_not_followed(rows := 2 * len(flow.spectrum.values), params)):
+            rows = 2 * len(flow.spectrum.values)
+            stop = _why_not_followed(rows, params) if is_full else ""
+            if is_full and not stop:
                 flow = start_flow(flow.params, min(rows, size), flow)
     records = jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
     if stop:
@@ -161,7 +165,8 @@ def _history(records: dict[str, np.ndarray], rate: float) -> tuple["xr.Dataset",
     import xarray as xr
 
     reasons = []
-    beyond, lost = rate * records["sharpness"] / 2 > 1 + MOST_CORRECTED, np.isnan(records["mean_loss"])
+    beyond = rate * records["sharpness"] / 2 > 1 + MOST_CORRECTED
+    lost = np.isnan(records["mean_loss"])
     if beyond.any():
         reasons.append(
             f"At step {beyond.argmax()}, η·sharpness is {rate * records['sharpness'][beyond.argmax()]:.3g}. Gradient "

@@ -82,7 +82,8 @@ def advance_flow(setting: FlowSetting, flow: Flow, first: jax.Array) -> _Progres
 
 def _stride(setting: FlowSetting, call: _Progress, first: jax.Array) -> _Progress:
     """The steps that one model of the Hessian serves."""
-    (params, last, covariance, onset), loss, rate = call.flow, setting.loss, setting.rate
+    params, last, covariance, onset = call.flow
+    loss, rate = setting.loss, setting.rate
     now = central_model.next_spectrum(loss, rate, params, last, first)
     model = central_model.linear_model(loss, rate, params, now, last)
     balance = Complementarity.of(model.mixing @ _inner_products(model.slopes, model.slopes) @ model.mixing.T)

@@ -62,7 +62,7 @@ class Complementarity(NamedTuple):
         """The packed X, or NaN if no X ⪰ 0 makes the slack so too."""
 
         def iterate(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-            point, *_, count = carry
+            point, _, _, count = carry
             inside = _nearest_semidefinite(point)
             gap = self.resolvent @ (self.penalty * (2 * inside - point) - self.scale * offset) - inside
             return point + _RELAXATION * gap, inside, jnp.abs(gap).max(), count + 1

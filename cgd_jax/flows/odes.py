@@ -170,7 +170,8 @@ def _follow(system: System, start: np.ndarray, times: np.ndarray) -> tuple[np.nd
     states, reported = np.full((len(times), len(start)), np.nan), 1
     states[0] = start
     while solver.status == "running":
-        before, message = solver.t, solver.step()
+        before = solver.t
+        message = solver.step()
         if solver.status == "failed" or solver.t == before:
             return states, f"failed at t = {solver.t:.6g}: {message or 'the step size fell to zero'}"
         if not np.abs(solver.y).max() < _ESCAPE * max(size, 1.0):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Self
 
 import numpy as np
+import optax
 import scipy.optimize
 
 from cgd_jax._core.checks import warn_inconclusive
@@ -100,7 +101,7 @@ def rate_or_warning(find: Callable[[], CriticalRate]) -> CriticalRate:
 
 def noiseless_rate(make_optimizer: MakeOptimizer, landscape: Landscape) -> CriticalRate:
     """The critical rate, or an `UnknownRateError`."""
-    curvature = abs(landscape.highest if landscape.has_hessian else landscape.typical) or 1.0
+    curvature = landscape.unit
     if np.isnan(curvature):
         raise UnknownRateError("The Hessian is not finite here, or its largest eigenvalue was not found.")
     first = FIRST_RATE / curvature
@@ -126,13 +127,16 @@ def noiseless_rate(make_optimizer: MakeOptimizer, landscape: Landscape) -> Criti
 def is_adaptive(quadratic: StepMap, rate: float, curvature: float) -> bool:
     """Does the response to a gradient depend on the optimiser's state, as it does on RMSProp's second moment?"""
     count = quadratic.precision.count
-    direction, shift = (
-        np.pad(generic_vector(count), (0, quadratic.size - count)),
-        np.pad(np.ones(quadratic.size - count), (count, 0)),
-    )
+    direction = _along_params(quadratic)
+    shift = np.pad(np.ones(quadratic.size - count), (count, 0))
     curved, flat = quadratic.field(rate, curvature), quadratic.field(rate, 0.0)
     here, there = ((curved.slope(direction, at) - flat.slope(direction, at))[:count] for at in (0.0, shift))
     return not np.abs(there - here).max() <= 1e-3 * np.abs(here).max()
+
+
+def _along_params(step: StepMap) -> np.ndarray:
+    """A tangent that moves the parameters, and not the state."""
+    return np.pad(generic_vector(step.precision.count), (0, step.size - step.precision.count))
 
 
 def _check_has_limit(quadratic: StepMap, landscape: Landscape, rate: float, curvature: float, adaptive: bool) -> None:
@@ -159,8 +163,7 @@ def _check_has_limit(quadratic: StepMap, landscape: Landscape, rate: float, curv
 
 def _pushes_outward(quadratic: StepMap, rate: float, curvature: float) -> bool:
     """Does the optimiser itself move a displaced parameter farther away, as a positive gain does where H = 0?"""
-    count = quadratic.precision.count
-    direction = np.pad(generic_vector(count), (0, quadratic.size - count))
+    direction = _along_params(quadratic)
     return bool((direction * quadratic.field(rate, curvature).slope(direction) > 0).any())
 
 
@@ -168,7 +171,8 @@ def _lowest_that_counts(landscape: Landscape, quadratic: StepMap, rate: float) -
     if landscape.saddle_curvature or not _pushes_outward(quadratic, rate, 0.0):
         return landscape.saddle_curvature  # if a flat direction is harmless, the smallest eigenvalue is not needed
     value, error = landscape.lowest
-    if np.isnan(value) or len({_pushes_outward(quadratic, rate, max(end, 0.0)) for end in (value, value - error)}) > 1:
+    at_best, at_worst = (_pushes_outward(quadratic, rate, max(end, 0.0)) for end in (value, value - error))
+    if np.isnan(value) or at_best != at_worst:
         raise UnknownRateError("The optimiser pushes outward, and the least curvature to resist it was not found.")
     return max(value, 0.0)
 
@@ -176,24 +180,31 @@ def _lowest_that_counts(landscape: Landscape, quadratic: StepMap, rate: float) -
 def _general_spectrum(
     make_optimizer: MakeOptimizer, landscape: Landscape, quadratic: StepMap, rate: float, curvature: float
 ) -> StepSpectrum:
-    may_drift = landscape.saddle_curvature < 0 or any(
-        _pushes_outward(quadratic, rate, value) for value in (0.0, curvature)
-    )
+    is_saddle = landscape.saddle_curvature < 0
+    may_drift = is_saddle or any(_pushes_outward(quadratic, rate, value) for value in (0.0, curvature))
     if quadratic.size > _PREFER_DENSE_UP_TO and not may_drift:
         separable = spectra.SeparableSpectrum(quadratic, landscape, curvature)
         if separable.applies(rate):
             return separable
     cause = "a saddle or a gain pushes outward" if may_drift else "it couples them or keeps several buffers"
     _check_dense(quadratic, f"The optimiser treats parameters differently, and {cause}.")
-    return spectra.dense_spectrum(spectra.tilted_step(make_optimizer, landscape, rate), may_drift)
+    # A gain's outward push could not be told from that of a slope that curves down, so the slope is made flat first.
+    make_step = spectra.convex_step if may_drift and not is_saddle else spectra.tilted_step
+    return spectra.dense_spectrum(make_step(make_optimizer, landscape, rate), may_drift)
 
 
 def _unsymmetric_spectrum(
     make_optimizer: MakeOptimizer, landscape: Landscape, quadratic: StepMap, rate: float
 ) -> StepSpectrum:
     _check_dense(quadratic, NO_HESSIAN)
-    may_drift = landscape.is_stationary_for(landscape.typical) or _pushes_outward(quadratic, rate, 0.0)
-    return spectra.dense_spectrum(spectra.tilted_step(make_optimizer, landscape, rate), may_drift)
+    is_stationary, pushes = landscape.is_stationary_for(landscape.typical), _pushes_outward(quadratic, rate, 0.0)
+    if pushes and not is_stationary:
+        descent = spectra.dense_spectrum(spectra.tilted_step(optax.sgd, landscape, rate), may_drift=True)(rate)
+        if descent.real.max() > landscape.precision.rounding * np.abs(descent).max():
+            raise UnknownRateError(
+                f"{NO_HESSIAN} It pushes outward on this slope, which hides the optimiser's own push."
+            )
+    return spectra.dense_spectrum(spectra.tilted_step(make_optimizer, landscape, rate), is_stationary or pushes)
 
 
 def _check_dense(quadratic: StepMap, cause: str) -> None:
@@ -214,8 +225,10 @@ def _first_unstable_rate(spectrum: StepSpectrum, first: float, precision: Precis
         values = spectrum(rate)
         if not np.isfinite(values).all():
             raise UnknownRateError(f"The step's eigenvalues at rate {rate:.3g} are not finite, or were not found.")
-        excesses = growth(values, discrete=True) - noise(rate) * ((values.real > -1) | (values.imag != 0))
-        return excesses.max() if (excesses > 0).any() else max(-values.real.min() - 2, -2.0) - np.finfo(float).tiny
+        flips_sign = (values.real <= -1) & (values.imag == 0)
+        excesses = growth(values, discrete=True) - noise(rate) * ~flips_sign
+        overshoot = max(-values.real.min() - 2, -2.0)
+        return excesses.max() if (excesses > 0).any() else overshoot - np.finfo(float).tiny
 
     stable = excess(first) <= 0
     rates = (first * (4.0 if stable else 0.25) ** np.arange(_FACTORS + 1)).tolist()

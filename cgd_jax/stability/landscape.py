@@ -36,15 +36,16 @@ class Landscape:
         self.loss = jax.device_put(trace_loss(loss_fn, params))
         self.params, self.precision = params, Precision.at(params)
         directions = generic_vector(3 * self.precision.count).reshape(3, -1).astype(flatten_on_host(params).dtype)
-        gradients, *both = zip(*(_gradient_and_products(self.loss, params, row) for row in directions), strict=True)
-        self.gradient, (products, slopes) = gradients[0], np.asarray(both, float)
+        results = [_gradient_and_products(self.loss, params, direction) for direction in directions]
+        self.gradient, product, _ = results[0]
+        slopes = np.array([slope for _, _, slope in results], float)
         self.gradient_norm = float(np.linalg.norm(flatten_on_host(self.gradient).astype(float)))
         # About the root mean square of the eigenvalues, and never above the largest magnitude.
         self.typical = float(np.linalg.norm(slopes) / np.linalg.norm(directions))
         # Is the gradient's Jacobian symmetric, and the one that `eigenpairs` sees? In float32, to within 0.4%.
         with np.errstate(invalid="ignore"):
             forms = directions @ slopes.T
-            mismatch = max(np.abs(forms - forms.T).max(), np.linalg.norm(products[0] - slopes[0]))
+            mismatch = max(np.abs(forms - forms.T).max(), np.linalg.norm(np.asarray(product) - slopes[0]))
         self.has_hessian = not mismatch > 2 * product_rounding(self.loss, params) ** 0.5 * np.linalg.norm(slopes[0])
 
     def check_hessian(self) -> None:
@@ -57,6 +58,11 @@ class Landscape:
     @functools.cached_property
     def highest(self) -> float:
         return self._round(self._sharpness)
+
+    @property
+    def unit(self) -> float:
+        """A positive curvature of the loss's own size, at which to try an optimiser."""
+        return abs(self.highest if self.has_hessian else self.typical) or 1.0
 
     @functools.cached_property
     def lowest(self) -> tuple[float, float]:

@@ -49,7 +49,11 @@ def exact_limit(quadratic: StepMap, settings: tuple, hessians: np.ndarray, noise
     if not spectra.treats_all_alike(quadratic, *settings):
         raise NotExactError("The exact method needs an optimiser that treats all parameters alike.")
     curvatures, axes = np.linalg.eigh(hessians.mean(axis=0))
-    curved = curvatures > quadratic.precision.rounding * curvatures[-1]
+    test_rate, typical = settings
+    # The optimiser adds to every curvature, as weight decay does. D is singular where the sum is zero.
+    singular, regular = (np.linalg.det(quadratic.first_parameter(test_rate, value)) for value in (0.0, typical))
+    added = typical * singular / (regular - singular) if singular else 0.0
+    curved = curvatures + added > quadratic.precision.rounding * (typical + abs(added))
     curvatures, axes = curvatures[curved], axes[:, curved]
     noise = (axes.T @ hessians @ axes - np.diag(curvatures)) / np.sqrt(len(hessians) * batch_size)
     tol = 100 * quadratic.precision.eps
@@ -57,8 +61,8 @@ def exact_limit(quadratic: StepMap, settings: tuple, hessians: np.ndarray, noise
 
     def margin(rate: float) -> float:
         """From 1 at a gain of zero, through 0, to −1 where even the mean grows."""
-        flat, sharp = (quadratic.first_parameter(rate, value) for value in (0.0, curvatures[-1]))
-        coupling = (sharp - flat) / curvatures[-1]
+        flat, sharp = (quadratic.first_parameter(rate, value) for value in (0.0, typical))
+        coupling = (sharp - flat) / typical
         steps = flat + curvatures[:, None, None] * coupling
         if (growth(np.linalg.eigvals(steps), discrete=True) >= 0).any():
             return -1.0
@@ -70,7 +74,7 @@ def exact_limit(quadratic: StepMap, settings: tuple, hessians: np.ndarray, noise
         return 0.0
     if margin(high) > 0:
         raise NotExactError("The rows' Hessians do not add up to that of the whole loss.")
-    return scipy.optimize.root_scalar(margin, bracket=(low, high), xtol=low, rtol=tol).root
+    return min(scipy.optimize.root_scalar(margin, bracket=(low, high), xtol=low, rtol=tol).root, float(noiseless))
 
 
 class _FeedbackLoop:

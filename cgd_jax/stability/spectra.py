@@ -10,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from cgd_jax._core.precision import full_precision
+from cgd_jax._core.precision import full_precision, working_dtype
 from cgd_jax._core.trees import dot, flatten, flatten_on_host, unflatten
+from cgd_jax.curvature.dense import hessian
 from cgd_jax.curvature.spectrum import eigenpairs
 from cgd_jax.run import LossFn, PyTree, Run
 from cgd_jax.stability.fields import VectorField, generic_vector
@@ -40,6 +41,17 @@ def quadratic_step(make_optimizer: MakeOptimizer, landscape: Landscape, rate: fl
 def tilted_step(make_optimizer: MakeOptimizer, landscape: Landscape, rate: float) -> StepMap:
     """The step on the loss itself, tilted so that its gradient is zero, with the setting (rate,)."""
     return _step(make_optimizer, lambda: lambda x: landscape.loss(x) - dot(landscape.gradient, x), landscape, (rate,))
+
+
+def convex_step(make_optimizer: MakeOptimizer, landscape: Landscape, rate: float) -> StepMap:
+    """The same on the quadratic with the loss's Hessian, but with its negative eigenvalues set to zero."""
+    values, vectors = np.linalg.eigh(np.asarray(hessian(landscape.loss, landscape.params), float))
+    root = (vectors * np.sqrt(np.maximum(values, 0))).astype(working_dtype(landscape.params))
+
+    def convex(params: PyTree) -> jax.Array:
+        return jnp.sum((flatten(optax.tree.sub(params, landscape.params)) @ root) ** 2) / 2
+
+    return _step(make_optimizer, lambda: convex, landscape, (rate,))
 
 
 def treats_all_alike(quadratic: StepMap, rate: float, curvature: float) -> bool:

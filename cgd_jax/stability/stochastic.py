@@ -6,6 +6,7 @@ import numpy as np
 
 from cgd_jax._core.checks import as_count, check_choice
 from cgd_jax._core.tracing import Traced
+from cgd_jax.curvature import stacks
 from cgd_jax.curvature.dataset import dataset_loss
 from cgd_jax.curvature.products import trace_loss, working_params
 from cgd_jax.run import LossFn, PyTree, real_params
@@ -44,7 +45,7 @@ def stochastic_critical_rate(
     Each batch has a Hessian of its own, so this is below `critical_learning_rate`, and far below it for small
     batches. For SGD in one dimension it is 2ā/(ā² + Var(a)/B), where a is a row's curvature. It serves SGD,
     momentum, weight decay and any other optimiser that is linear in the gradient. Directions in which the whole
-    loss is flat, or curves down, set no limit.
+    loss is flat, or curves down, set no limit, unless weight decay curves them.
 
     `stochastic_critical_rate(run, data, batch_size)` takes the first three arguments from a `Run` with minibatches.
 
@@ -55,10 +56,10 @@ def stochastic_critical_rate(
         data: A pytree of arrays with one number of rows.
         batch_size: The rows in a batch.
         method: "exact" solves the equation of the errors' covariance, from every row's Hessian. "matrix_free"
-            follows copies of a small error through random batches, and is within a few percent. "auto" is exact
-            while rows × parameters³ is under 10⁹.
+            follows copies of a small error through random batches. It is usually within a few percent, and rougher
+            for data with heavy tails. "auto" is exact while rows × parameters³ is under 10⁹.
         steps: The length of the matrix-free run. Give it at least ten passes over the data.
-        copies: How many errors it follows. Each takes a batch's Hessian-vector product at every step.
+        copies: How many errors it follows. Each takes one or two Hessian-vector products on a batch at every step.
         key: The source of its batches. Defaults to `jax.random.key(0)`.
 
     Returns:
@@ -89,24 +90,33 @@ def stochastic_critical_rate(
         noiseless = noiseless_rate(make_optimizer, landscape)
         if not 0 < noiseless < np.inf:
             return noiseless
-        settings = FIRST_RATE / landscape.highest, landscape.highest
+        settings = FIRST_RATE / landscape.unit, landscape.unit
         quadratic = spectra.quadratic_step(make_optimizer, landscape, *settings)
         if is_adaptive(quadratic, *settings):
             raise UnknownRateError("An adaptive optimiser is not linear in the gradient. Use diagnose on its run.")
         if method != "matrix_free":
             try:
                 hessians = mean_square.row_hessians(loss_on, landscape, data, batch_size)
-                return _explained(
-                    mean_square.exact_limit(quadratic, settings, hessians, noiseless, batch_size), batch_size
-                )
+                rate = mean_square.exact_limit(quadratic, settings, hessians, noiseless, batch_size)
+                return _explained(rate, batch_size)
             except mean_square.NotExactError:
                 if method == "exact":
                     raise
         sampling = replicas.Sampling(batch_size, copies, steps, jax.random.key(0) if key is None else key)
         rate, scatter = replicas.estimated_limit(quadratic, landscape, loss_on(batch_size), data, noiseless, sampling)
+        if rate > noiseless and _is_a_mean(batch_loss, landscape.params, data):
+            rate = noiseless  # Errors whose mean grows cannot shrink in mean square.
         return _explained(rate, batch_size, f", as estimated with a scatter of {scatter:.1%}")
 
     return rate_or_warning(find)
+
+
+def _is_a_mean(batch_loss: LossFn, params: PyTree, data: PyTree) -> bool:
+    """Is the curvature the same with each row taken twice? The noiseless limit of a sum depends on its batch size."""
+    rows = jnp.arange(min(len(jax.tree.leaves(data)[0]), _ROWS_AT_ONCE))
+    batches = stacks.take(data, rows), stacks.take(data, jnp.tile(rows, 2))
+    once, twice = (Landscape(lambda x, batch=batch: batch_loss(x, batch), params).typical for batch in batches)
+    return bool(np.isclose(once, twice, rtol=0.02, atol=0))
 
 
 def _explained(rate: float, batch_size: int, how: str = "") -> CriticalRate:

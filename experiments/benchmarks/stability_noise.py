@@ -1,6 +1,7 @@
 """The matrix-free `stochastic_critical_rate`, over the exact one, on problems small enough for both."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,12 +14,18 @@ from timing import print_table, sized
 import cgd_jax
 from cgd_jax.problems import init_mlp, mlp
 
+ROWS = 20_000
 OPTIMIZERS = {"SGD": optax.sgd, "Momentum": functools.partial(optax.sgd, momentum=0.9)}
 
 
 def least_squares(rows: int, unknowns: int) -> tuple[Any, ...]:
     data = np.random.default_rng(1).normal(size=(rows, unknowns)) / np.arange(1, unknowns + 1) ** 0.5
     return lambda w, x: jnp.mean((x @ w) ** 2) / 2, jnp.zeros(unknowns), data.astype(np.float32)
+
+
+def heavy_tailed(draw_lengths: Callable[[np.random.Generator], np.ndarray]) -> tuple[Any, ...]:
+    loss, start, data = least_squares(ROWS, 10)
+    return loss, start, data * draw_lengths(np.random.default_rng(2)).astype(np.float32)[:, None]
 
 
 def trained_network() -> tuple[Any, ...]:
@@ -35,6 +42,9 @@ def trained_network() -> tuple[Any, ...]:
 PROBLEMS = {
     "Least squares, 200 × 10": functools.partial(least_squares, 200, 10),
     "Least squares, 30 × 100": functools.partial(least_squares, 30, 100),
+    "20,000 rows, one 40 times as long": lambda: heavy_tailed(lambda _: np.r_[40, np.ones(ROWS - 1)]),
+    "20,000 rows of log-normal lengths": lambda: heavy_tailed(lambda rng: rng.lognormal(size=ROWS)),
+    "20,000 rows of Pareto lengths": lambda: heavy_tailed(lambda rng: rng.pareto(3, ROWS)),
     "A trained tanh network, 73 parameters": trained_network,
 }
 

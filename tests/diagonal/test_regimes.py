@@ -76,7 +76,9 @@ def test_a_grid_has_one_axis_for_each_array_and_agrees_with_single_runs():
         point = {name: rng.choice(values) for name, values in axes.items()}
         single = diagonal.one_sample(**point, steps=3000)
         for name in single.data_vars.keys() - {"lyapunov"}:
-            np.testing.assert_allclose(grid[name].sel(point), single[name], atol=1e-9, err_msg=f"{name} at {point}")
+            np.testing.assert_allclose(
+                grid[name].sel(point), single[name], atol=1e-9, err_msg=f"{name} at {point}", equal_nan=True
+            )
 
 
 @pytest.mark.parametrize("s", [1e-12, -1.0, 1e12])
@@ -86,9 +88,9 @@ def test_scaling_the_target_scales_beta_and_nothing_else(s):
         run(eta=etas, steps=3000),
         run(mu=s, x=-0.5, alpha=0.01 * abs(s) ** 0.5, eta=etas / abs(s), steps=3000),
     )
-    np.testing.assert_allclose(scaled.beta, base.beta * [s, -s], rtol=1e-8)
+    np.testing.assert_allclose(scaled.beta, base.beta * [s, -s], rtol=1e-8, equal_nan=True)
     for name in ("regime", "t0", "t_conv", "steps_to_tol", "peak_eta_sharpness"):
-        np.testing.assert_allclose(scaled[name], base[name], rtol=1e-9)
+        np.testing.assert_allclose(scaled[name], base[name], rtol=1e-9, equal_nan=True)
 
 
 def test_a_zero_target_needs_unequal_scales_to_move():
