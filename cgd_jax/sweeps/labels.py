@@ -45,6 +45,12 @@ class LabelArray(np.lib.mixins.NDArrayOperatorsMixin):
     codes: np.ndarray
     meanings: Mapping[int, str]
 
+    # From Python 3.12, xarray's test for an array does not see what `__getattr__` provides.
+    shape = property(lambda self: self.codes.shape)
+    dtype = property(lambda self: self.codes.dtype)
+    real = property(lambda self: self.codes.real)
+    imag = property(lambda self: self.codes.imag)
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.codes, dtype, copy=copy)
 
