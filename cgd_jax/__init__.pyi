@@ -6,10 +6,10 @@ from .control.controller import Trailing as Trailing
 from .control.controller import add_control as add_control
 from .control.controller import cgd as cgd
 from .control.gains import MatrixGain as MatrixGain
+from .control.handover import take_over as take_over
 from .control.stabilizer import StabilizeReport as StabilizeReport
 from .control.stabilizer import stabilize as stabilize
 from .control.stabilizer import stabilize_report as stabilize_report
-from .control.stabilizer import take_over as take_over
 from .curvature.dataset import dataset_loss as dataset_loss
 from .curvature.dense import hessian as hessian
 from .curvature.monitor import SharpnessState as SharpnessState

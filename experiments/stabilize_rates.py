@@ -42,7 +42,7 @@ def peer(index: jax.Array, rate: jax.Array) -> optax.GradientTransformation:
     )
 
 
-def final_losses(start: Callable[[Any], Run], loss: Callable[[Any], jax.Array], memory: int) -> xr.DataArray:
+def final_losses(start: Callable[[Any], Run], loss: Callable[[Any], jax.Array], full_batch: bool) -> xr.DataArray:
     """`loss` at the end of each method's run at each rate, and NaN where the run diverged."""
 
     def losses(names: list[str], optimizer: Callable[..., optax.GradientTransformation]) -> xr.DataArray:
@@ -51,7 +51,7 @@ def final_losses(start: Callable[[Any], Run], loss: Callable[[Any], jax.Array], 
         result = sweep(lambda method, rate: start(optimizer(method, rate)), grid, STEPS.value, observe=observe)
         return result.final.where(result.outcome != "diverged").assign_coords(method=names)
 
-    ours = losses(["stabilize(Adam)"], lambda _, rate: stabilize(optax.adam(rate), memory=memory))
+    ours = losses(["stabilize(Adam)"], lambda _, rate: stabilize(optax.adam(rate), full_batch=full_batch))
     return xr.concat([losses(list(PEERS), peer), ours], "method")
 
 
@@ -72,9 +72,12 @@ def main(_: list[str]) -> None:
 
     data = xr.Dataset(
         {
-            "rosenbrock": final_losses(lambda tx: Run(rosenbrock, jnp.array([-1.2, 1.0]), tx), rosenbrock, memory=4),
-            # Secants are of no use on minibatches.
-            "digits": final_losses(lambda tx: Run(digits_loss, params, tx, batch_fn=batch_fn), digits_loss, memory=0),
+            "rosenbrock": final_losses(
+                lambda tx: Run(rosenbrock, jnp.array([-1.2, 1.0]), tx), rosenbrock, full_batch=True
+            ),
+            "digits": final_losses(
+                lambda tx: Run(digits_loss, params, tx, batch_fn=batch_fn), digits_loss, full_batch=False
+            ),
         }
     )
     figure, (left, right) = plots.subplots(1, 2, size=(5.2, 3.8))

@@ -38,7 +38,8 @@ def open_pair(pairs: Pairs, step: PyTree, grad: PyTree) -> Pairs:
 
 def close_pair(pairs: Pairs, grad: PyTree) -> Pairs:
     """Finish the newest pair with the gradient at the end of its step."""
-    step, last_grad, _ = stacks.take(pairs, 0)
+    opened = stacks.take(pairs, 0)
+    step, last_grad = opened.steps, opened.changes
     change = optax.tree.sub(grad, last_grad)
     descent, curvature = -dot(last_grad, step), dot(step, change)
     damping = jnp.where(descent > 0, jnp.maximum(DAMPING - curvature / descent, 0), 0)
@@ -65,7 +66,8 @@ def lbfgs_step(pairs: Pairs, grad: PyTree, precondition: Callable, guess: jax.Ar
         return _add_scaled(step, -length - pair.weights * dot(pair.changes, step), pair.steps), None
 
     rest, lengths = jax.lax.scan(remove, grad, pairs)
-    _, change, weight = stacks.take(pairs, 0)
+    newest = stacks.take(pairs, 0)
+    change, weight = newest.changes, newest.weights
     multiple = jnp.where(weight > 0, -1 / (weight * dot(change, precondition(change))), guess)
     step, _ = jax.lax.scan(restore, scaled(multiple, precondition(rest)), (pairs, lengths), reverse=True)
     descent = -dot(grad, step)

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import optax
 
 from cgd_jax.control.batch import Point, scaled
-from cgd_jax.control.step_readings import WINDOW, Trial, try_step, weighted_size
+from cgd_jax.control.step_readings import Trial, try_step, weighted_size
 from cgd_jax.run import PyTree
 
+MAX_TRIALS = 40  # enough to shorten a step past the range of float32
 MAX_SHRINK = 32  # at one trial, since a parabola fitted to a far too long step is a poor model of the loss
 
 
@@ -31,6 +32,8 @@ def backtrack(point: Point, step: PyTree, slope: jax.Array, allowance: jax.Array
 
     `slope` is the fall of the loss over the whole step, to first order.
     """
+    value_fn = point.value_fn
+    assert value_fn is not None
 
     def accepted(search: Search) -> jax.Array:
         short = search.trial.remainder <= search.share * slope / 2 + rounding
@@ -38,13 +41,13 @@ def backtrack(point: Point, step: PyTree, slope: jax.Array, allowance: jax.Array
         return jnp.isfinite(search.trial.remainder) & (short | whole)
 
     def unfinished(carry: tuple[Search, Trial]) -> jax.Array:
-        return ~accepted(carry[0]) & (carry[0].trials < 2 * WINDOW)
+        return ~accepted(carry[0]) & (carry[0].trials < MAX_TRIALS)
 
     def try_next(carry: tuple[Search, Trial]) -> tuple[Search, Trial]:
         last, whole = carry
         to_minimum = jnp.nan_to_num(last.share * slope / (2 * last.trial.remainder))  # of the fitted parabola
         share = jnp.where(last.trials == 0, 1, last.share * jnp.clip(to_minimum, 1 / MAX_SHRINK, 1 / 2))
-        trial = try_step(point.value_fn, point.params, point.value, point.grad, scaled(share, step))
+        trial = try_step(value_fn, point.params, point.value, point.grad, scaled(share, step))
         return Search(share, trial, last.trials + 1), optax.tree.where(last.trials == 0, trial, whole)
 
     one, untried = jnp.ones_like(slope), Trial(jnp.zeros_like(slope), jnp.full_like(slope, jnp.inf))

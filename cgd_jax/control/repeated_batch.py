@@ -16,11 +16,16 @@ from cgd_jax._core.trees import dot, largest
 from cgd_jax.control.batch import Point, scaled
 from cgd_jax.control.lbfgs import Pairs, close_pair, init_pairs, lbfgs_step, open_pair
 from cgd_jax.control.limiter import LimiterState
-from cgd_jax.control.line_search import MAX_SHRINK, Search, backtrack, rounding_error
+from cgd_jax.control.line_search import Search, backtrack, rounding_error
 from cgd_jax.control.report import Decision
-from cgd_jax.control.step_readings import WINDOW, weighted_size
+from cgd_jax.control.step_readings import weighted_size
 from cgd_jax.run import PyTree
 
+RETRY_EVERY = 20  # steps between trials once the batch has changed
+PAUSE = 20  # steps without L-BFGS after it has stalled
+STALLED = 1 / 32  # the share of the limiter's scale below which L-BFGS has stalled
+SAME_LOSS = 1 / 1024  # of a step's Σ|gᵢpᵢ|: the most by which the loss may differ if the batch repeats
+PATIENCE = 20  # too short steps in a row, after which control changes sides
 MAX_STEP_RATIO = 0.98  # just short of 1, at which a run would oscillate for ever
 MIN_STEP_RATIO = 0.005  # that of a hundredth of Newton's step
 
@@ -54,21 +59,35 @@ class _Proposal(NamedTuple):
 def init_search(params: PyTree, memory: int) -> SearchState:
     """The state before the first step, whose batch is assumed to repeat."""
     dtype = working_dtype(params)
-    zeros = (jnp.zeros((), kind) for kind in (dtype, bool, jnp.int32, jnp.int32))
-    return SearchState(init_pairs(params, memory), jnp.finfo(dtype).max * jnp.array([-1, 1], dtype), *zeros)
+    return SearchState(
+        pairs=init_pairs(params, memory),
+        expected_loss=jnp.finfo(dtype).max * jnp.array([-1, 1], dtype),
+        mean_loss=jnp.zeros((), dtype),
+        oscillated=jnp.zeros((), bool),
+        lbfgs_paused_for=jnp.zeros((), jnp.int32),
+        too_short_for=jnp.zeros((), jnp.int32),
+    )
 
 
 def search_if_due(
-    limited: Decision, state: SearchState, point: Point, step: PyTree, step_for: StepFor, limiter: LimiterState
+    limited: Decision,
+    state: SearchState,
+    point: Point,
+    cut: jax.Array,
+    step: PyTree,
+    step_for: StepFor,
+    limiter: LimiterState,
 ) -> tuple[Decision, SearchState]:
     """Revise the `limited` form of the base's `step` by a line search, if the batch repeats.
 
-    It does if the loss is the one that the last search found. Once it has changed, one step in a window is tried,
-    to find out whether it repeats again. `limiter` is the limiter's state before this step.
+    It does if the loss is the one that the last search found. Once it has changed, a step is tried now and then,
+    to find out whether it repeats again. `limiter` is the limiter's state before this step, and `cut` is its
+    factor for a spike, or 0 if no step is to be taken.
     """
+    step = scaled(cut, step)
     repeats = (state.expected_loss[0] <= point.value) & (point.value <= state.expected_loss[1])
     empty = jnp.array([1, 0], state.expected_loss.dtype)
-    state = state._replace(expected_loss=jnp.where(limited.skipped, state.expected_loss, empty))
+    state = state._replace(expected_loss=jnp.where(cut == 0, state.expected_loss, empty))
     limited = limited._replace(curvature=jnp.full_like(limited.curvature, jnp.nan))
 
     def search(carry: tuple[Decision, SearchState]) -> tuple[Decision, SearchState]:
@@ -81,7 +100,7 @@ def search_if_due(
         proposal = _propose(limited, state, repeats, point, step, step_for, limiter.scalars.scale)
         return _try(proposal, limited, state, repeats, point, step, limiter.scalars.scale)
 
-    return run_if(~limited.skipped & (repeats | (limiter.steps % WINDOW == 0)), search, (limited, state))
+    return run_if((cut > 0) & (repeats | (limiter.steps % RETRY_EVERY == 0)), search, (limited, state))
 
 
 def _propose(
@@ -96,7 +115,7 @@ def _propose(
     quasi_newton, lbfgs_multiple = _quasi_newton(state.pairs, point, step_for, scale)
     by_base, due = repeats & (scale == 1), repeats & (scale < 1) & (state.lbfgs_paused_for == 0)
     # Where the loss has a kink, L-BFGS sees ever more curvature, and the limiter's steps do better.
-    by_lbfgs = due & (lbfgs_multiple >= scale / MAX_SHRINK)
+    by_lbfgs = due & (lbfgs_multiple >= scale * STALLED)
     step = optax.tree.where(by_lbfgs, quasi_newton, optax.tree.where(by_base, step, limited.step))
     multiple = jnp.select([by_lbfgs, by_base], [lbfgs_multiple, limited.multiple / limited.scale], limited.multiple)
     return _Proposal(
@@ -134,21 +153,18 @@ def _try(
     gained = jnp.select([proposal.by_lbfgs, repeats], [0, 2 * (state.mean_loss - point.value)], jnp.inf)
     rounding = rounding_error(point)
     search = backtrack(point, proposal.step, slope, jnp.maximum(MAX_STEP_RATIO * slope, gained), rounding)
-    step, length, square = (
-        scaled(search.share, proposal.step),
-        search.share * proposal.length,
-        search.share**2 * proposal.square,
-    )
+    step = scaled(search.share, proposal.step)
+    length, square = search.share * proposal.length, search.share**2 * proposal.square
     too_short_for = jnp.where(_too_short(proposal, search, state, base_step), state.too_short_for + 1, 0)
-    switch = too_short_for == WINDOW
-    stalled = proposal.lbfgs_was_due & (search.share * proposal.lbfgs_multiple < last_scale / MAX_SHRINK)
-    tolerance = (rounding + length / MAX_SHRINK**2) * jnp.array([-1, 1], length.dtype)
+    switch = too_short_for == PATIENCE
+    stalled = proposal.lbfgs_was_due & (search.share * proposal.lbfgs_multiple < last_scale * STALLED)
+    tolerance = (rounding + SAME_LOSS * length) * jnp.array([-1, 1], length.dtype)
     state = state._replace(
         pairs=open_pair(state.pairs, step, point.grad),
         expected_loss=point.value - search.trial.descent + search.trial.remainder + tolerance,
         oscillated=proposal.by_base & (state.oscillated | (search.trial.remainder > MAX_STEP_RATIO * slope + rounding)),
-        lbfgs_paused_for=jnp.where(stalled, WINDOW, jnp.maximum(state.lbfgs_paused_for - 1, 0)),
-        too_short_for=too_short_for % WINDOW,
+        lbfgs_paused_for=jnp.where(stalled, PAUSE, jnp.maximum(state.lbfgs_paused_for - 1, 0)),
+        too_short_for=too_short_for % PATIENCE,
     )
     decision = limited._replace(
         step=step,
@@ -163,7 +179,7 @@ def _try(
 
 
 def _too_short(proposal: _Proposal, search: Search, state: SearchState, base_step: PyTree) -> jax.Array:
-    """Was the base's own step far shorter than it could be? After a window of such steps, control changes sides.
+    """Was the base's own step far shorter than it could be?
 
     A base in control is then slow because of a steep slope that it met, as Adam is for thousands of steps. Under
     L-BFGS, it means that the base's rate has decayed to a safe one.

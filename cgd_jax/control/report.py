@@ -1,11 +1,10 @@
 """The record of what `stabilize` has done."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from cgd_jax._core.jax_internals import is_traced
 from cgd_jax.run import PyTree
@@ -15,9 +14,9 @@ class Reason(enum.IntEnum):
     """Why `stabilize` stepped in."""
 
     none = 0
-    bad_batch = 1  # the loss, the gradient or the base's step was not finite, or the gradient was an outlier
+    bad_batch = 1  # the loss, the gradient or the base's step was not finite
     overshoot = 2  # a step that was tried on its own batch raised the loss
-    spike = 3  # a step was far longer than those before it
+    spike = 3  # a step or a gradient was far longer than those before it
     travel = 4  # the weights were moving too far for their size
 
 
@@ -40,14 +39,13 @@ class StabilizeReport(NamedTuple):
     Attributes:
         steps: Calls of `update`.
         repaired: Steps at which the base's update was changed.
-        skipped: Batches passed over because the loss, the gradient or the base's step was not finite, or the
-            gradient was 20 times as large as any before.
-        trials: Times the loss was evaluated to try a step. With `memory=0` there are none.
+        skipped: Batches passed over because the loss or the base's step was not finite.
+        trials: Times the loss was evaluated to try a step. Only the full-batch method tries steps.
         stuck_for: Steps in a row, up to the last, that were zero. If this grows, the run is over.
         scale: The multiple of the base's learning rate at the last step.
         effective_rate: Σsᵢ² / Σ|gᵢsᵢ| for the last step s. For SGD this is the learning rate in effect.
-        curvature: The loss's second derivative along the last step that was tried. With `memory=0`, along
-            the line from the start.
+        curvature: The loss's second derivative along the last step that was tried. Without that method,
+            along the line from the start.
         stepped_in_at: The step, counted from 0, at which it last began to change or skip updates, or −1.
         reason: Why it did, as a code. `why` is its name.
     """
@@ -83,6 +81,10 @@ class StabilizeReport(NamedTuple):
         )
 
 
+_COUNTS = ("steps", "repaired", "skipped", "trials", "stuck_for", "stepped_in_at", "reason")
+_READINGS = ("scale", "effective_rate", "curvature")
+
+
 class PackedReport(NamedTuple):
     """The report as it is kept in the state: stacked, so that it costs two kernels and not ten."""
 
@@ -92,26 +94,38 @@ class PackedReport(NamedTuple):
     @property
     def unpacked(self) -> StabilizeReport:
         """The report itself. In a sweep, the arrays have leading axes."""
-        counts, readings = (jnp.unstack(stack, axis=-1) for stack in self)
-        return StabilizeReport(*counts[:5], *readings, *counts[5:])
+        values = jnp.unstack(self.counts, axis=-1) + jnp.unstack(self.readings, axis=-1)
+        return StabilizeReport(**dict(zip(_COUNTS + _READINGS, values, strict=True)))
 
 
 def init_report(dtype: jnp.dtype) -> PackedReport:
     """Before the first step."""
-    return PackedReport(jnp.array([0, 0, 0, 0, 0, -1, Reason.none], jnp.int32), jnp.array([1, 0, 0], dtype))
+    return _pack(dict.fromkeys(StabilizeReport._fields, 0) | {"scale": 1, "stepped_in_at": -1}, dtype)
 
 
 def record(packed: PackedReport, decision: Decision, reason: jax.Array) -> PackedReport:
     """Add one step to the report. `reason` is `none` if the step only continues an intervention."""
-    last, skipped = packed.unpacked, decision.skipped
+    last, moved = packed.unpacked, decision.effective_rate > 0
     begins = (reason != Reason.none) & ((last.scale == 1) | (reason != last.reason))
-    increments = jnp.array([1, ~skipped & (decision.multiple != 1), skipped, decision.trials], jnp.int32)
-    rest = [
-        jnp.where(decision.effective_rate > 0, 0, optax.safe_increment(last.stuck_for)),
-        jnp.where(begins, last.steps, last.stepped_in_at),
-        jnp.where(begins, reason, last.reason),
-    ]
-    totals = jnp.maximum(packed.counts[:4] + increments, packed.counts[:4])  # stops short of overflow
-    readings = jnp.stack([decision.multiple, decision.effective_rate, decision.curvature])
-    readings = jnp.where(jnp.isfinite(readings), readings, jnp.stack([0, 0, last.curvature]))
-    return PackedReport(jnp.concatenate([totals, jnp.stack(rest)]), readings)
+    fields = {
+        "steps": _add(last.steps, 1),
+        "repaired": _add(last.repaired, ~decision.skipped & ((decision.multiple != 1) | (reason == Reason.spike))),
+        "skipped": _add(last.skipped, decision.skipped),
+        "trials": _add(last.trials, decision.trials),
+        "stuck_for": jnp.where(moved, 0, _add(last.stuck_for, 1)),
+        "stepped_in_at": jnp.where(begins, last.steps, last.stepped_in_at),
+        "reason": jnp.where(begins, reason, last.reason),
+        "scale": decision.multiple,
+        "effective_rate": jnp.where(jnp.isfinite(decision.effective_rate), decision.effective_rate, 0),
+        "curvature": jnp.where(jnp.isfinite(decision.curvature), decision.curvature, last.curvature),
+    }
+    return _pack(fields, packed.readings.dtype)
+
+
+def _pack(fields: dict[str, Any], dtype: jnp.dtype) -> PackedReport:
+    counts = jnp.array([fields[name] for name in _COUNTS], jnp.int32)
+    return PackedReport(counts, jnp.array([fields[name] for name in _READINGS], dtype))
+
+
+def _add(count: jax.Array, more: jax.typing.ArrayLike) -> jax.Array:
+    return jnp.maximum(count + more, count)  # stops short of overflow

@@ -13,14 +13,14 @@ from cgd_jax._core.jax_internals import computed_once, is_traced
 from cgd_jax._core.precision import working_dtype
 from cgd_jax._core.tracing import Traced, trace
 from cgd_jax._core.updating import call_update
+from cgd_jax.control import base_step, limiter
 from cgd_jax.control.batch import Point, like, read_point, scaled
-from cgd_jax.control.limiter import LimiterState, Scalars, Sums, init_limiter, is_outlier, limit
-from cgd_jax.control.repeated_batch import SearchState, StepFor, init_search, search_if_due
+from cgd_jax.control.limits import Settings
+from cgd_jax.control.repeated_batch import SearchState, init_search, search_if_due
 from cgd_jax.control.report import Decision, PackedReport, Reason, StabilizeReport, init_report, record
-from cgd_jax.control.step_readings import WINDOW
 from cgd_jax.run import PyTree, real_params
 
-MEMORY = 4  # L-BFGS pairs for a small model. More gain little
+MEMORY = 4  # L-BFGS pairs. More gain little
 LARGE_MODEL = 50_000  # parameters. From here on, full batches are rare and eight more copies are costly
 
 
@@ -28,33 +28,47 @@ class StabilizeState(NamedTuple):
     """The base's state, and that of each part. Read it with `stabilize_report`."""
 
     base_state: optax.OptState
-    limiter: LimiterState
+    limiter: limiter.LimiterState
     search: SearchState | None
     report: PackedReport
 
 
 def stabilize(
-    optimizer: optax.GradientTransformation, *, memory: int | None = None, axis_name: Hashable | None = None
+    optimizer: optax.GradientTransformation,
+    *,
+    full_batch: bool | None = None,
+    memory: int | None = None,
+    target: float = 0.25,
+    slack: float = 1.4,
+    warm_up: float = 40,
+    loss_budget: float = 3.0,
+    outlier: float = 20.0,
+    axis_name: Hashable | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Wrap an optimiser so that it trains at any learning rate that is too large. Not the paper's method.
 
-    A healthy step is returned untouched. If the weights move too far for their size, each step is multiplied by a
-    scale below 1. A spike is cut, and a batch whose gradient is not finite or is an extreme outlier is skipped. If
-    the batch repeats and the wrapped optimiser, the base, overshoots, the update is an L-BFGS step. Every update
-    vanishes where the base comes to rest, so the minimiser does not move. `stabilize_report` tells what was done.
+    If the weights move too far for their size, each step of the wrapped optimiser, the base, is multiplied by a scale
+    below 1. A spike is cut, and a batch that is not finite is skipped. Every update vanishes where the base comes to
+    rest, so the minimiser does not move. `stabilize_report` tells what was done.
 
-    `update(grads, opt_state, params, value_fn=...)` needs the loss on this batch as a function of the parameters, with
-    the batch and any dropout key held fixed, or passed as keywords that it names. It is never differentiated. Pass
-    `value=` too, to save a forward pass, and `grad=` if `grads` is no longer the gradient of `value_fn`. Call it
-    under `jax.jit`, and put clipping, weight decay and schedules inside `optimizer`.
+    Call `update(grads, opt_state, params, value=loss)` under `jax.jit`, and pass `grad=` if `grads` is no longer the
+    loss's gradient. Put clipping, weight decay, schedules and accumulation inside `optimizer`.
 
     Args:
         optimizer: Any optax transformation that ends in a learning rate.
-        memory: The number of past steps that give curvature when the batch repeats. Each adds two copies of the
-            parameters to the two that are always kept. With 0 no step is tried and nothing branches, which suits
-            minibatches. The default is 0 from 50,000 parameters on, and 4 below that.
+        full_batch: Whether to try each step while the batch repeats, and to take L-BFGS steps once the base has
+            overshot. `update` then needs `value_fn=`, the loss as a function of the parameters. By default this is
+            done if `value_fn` is passed and the model has under 50,000 parameters.
+        memory: The L-BFGS pairs to keep, 4 by default. Each is two copies of the parameters. Giving a number also
+            turns the full-batch method on at any size, or with 0 off.
+        target: The share of their size by which the weights of a limited run move in 20 steps, early in the run.
+        slack: The multiple of the target up to which a run is left alone.
+        warm_up: The steps until the target is half its full value.
+        loss_budget: The most that 20 steps may change the loss, to first order and without regard to sign, as a
+            multiple of the loss. It protects pretrained networks. `math.inf` turns it off.
+        outlier: A gradient is shortened to this multiple of the longest recent one. `math.inf` turns that off.
         axis_name: Under `pmap` or `shard_map`, the axes over which the gradients are averaged, or `()` if each
-            device has a run of its own. It is not needed if `value_fn` takes the `pmean` itself.
+            device has a run of its own. It is not needed if a `value_fn` takes the `pmean` itself.
 
     Example:
         >>> import jax.numpy as jnp, optax, cgd_jax
@@ -66,28 +80,30 @@ def stabilize(
     """
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax transformation such as optax.adam(1.0), got {optimizer!r}.")
-    memory = None if memory is None else as_count("memory", memory, least=0)
+    settings = Settings(target=target, slack=slack, warm_up=warm_up, loss_budget=loss_budget, outlier=outlier)
+    for name, value in settings._asdict().items():
+        if not (is_traced(value) or value > 0):
+            raise ValueError(f"{name} must be above 0, got {value}.")
+    pairs = MEMORY if memory is None else as_count("memory", memory, least=1 if full_batch else 0)
 
     def init(params: PyTree) -> StabilizeState:
         if not jax.tree.leaves(params):
             # `optax.tree.map_params` passes a placeholder to find what is shaped like the parameters. The L-BFGS
             # pairs have one more axis, so a plain leaf takes the place of the search's state.
-            return StabilizeState(optimizer.init(params), init_limiter(params), 0, init_report(float))  # pyrefly: ignore
+            return StabilizeState(optimizer.init(params), limiter.init_limiter(params), 0, init_report(float))  # pyrefly: ignore
         arrays = real_params(jax.tree.map(lambda x: jnp.zeros_like(x) if hasattr(x, "dtype") else x, params))
-        pairs = (MEMORY if optax.tree.size(arrays) < LARGE_MODEL else 0) if memory is None else memory
-        search = init_search(arrays, pairs) if pairs else None
-        return StabilizeState(optimizer.init(params), init_limiter(arrays), search, init_report(working_dtype(arrays)))
+        by_default = optax.tree.size(arrays) < LARGE_MODEL if memory is None else pairs > 0
+        search = init_search(arrays, pairs) if (by_default if full_batch is None else full_batch) else None
+        report = init_report(working_dtype(arrays))
+        return StabilizeState(optimizer.init(params), limiter.init_limiter(arrays), search, report)
 
     def update(updates: PyTree, state: Any, params: PyTree = None, **extra: Any) -> tuple[PyTree, StabilizeState]:
+        if full_batch and extra.get("value_fn") is None:
+            raise TypeError("The full-batch method tries steps: pass update value_fn=lambda params: loss(params).")
         point = read_point(updates, params, extra, axis_name)
         extra |= {"value": point.value, "grad": point.grad}
-
-        def base_update(grad: PyTree, base_state: optax.OptState, params: PyTree) -> tuple[PyTree, optax.OptState]:
-            step, base_state = call_update(optimizer, grad, base_state, params, **extra)
-            return like(point.params, step), base_state
-
-        step, base_state = base_update(updates, state.base_state, params)
-        return _control(step, base_state, point, lambda grad, x: base_update(grad, base_state, x)[0], state)
+        base = base_step.Base(optimizer.init, functools.partial(call_update, optimizer, **extra))
+        return _control(base, base_step.past_stale_nans(updates, point.grad), point, state, settings)
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyrefly: ignore[bad-argument-type]
 
@@ -112,94 +128,67 @@ def stabilize_report(opt_state: optax.OptState) -> StabilizeReport:
     return reports[0]
 
 
-def take_over(optimizer: optax.GradientTransformation, opt_state: PyTree, params: PyTree) -> StabilizeState:
-    """The state with which `optimizer`, which is `stabilize(base)`, continues a run in progress.
-
-    `opt_state` is the state of the plain base, or of `stabilize(base)` in any version. It may also be the nested
-    dictionaries that a checkpoint library restores without a template, or the flat list of its leaves. The base's
-    moments and its place in the schedule carry over, and the rest starts afresh from `params`.
-
-    Example:
-        >>> import optax, cgd_jax
-        >>> base = optax.adam(0.1)
-        >>> _, run = cgd_jax.trajectory(cgd_jax.Run(lambda x: x**2, 1.0, base), steps=3)
-        >>> print(optax.tree.get(cgd_jax.take_over(cgd_jax.stabilize(base), run.opt_state, run.params), "count"))
-        3
-    """
-    fresh = optimizer.init(params)
-    if not isinstance(fresh, StabilizeState):
-        raise TypeError("take_over needs the wrapped optimiser: call take_over(stabilize(base), opt_state, params).")
-    wanted, structure = jax.tree.flatten_with_path(fresh.base_state)
-    if isinstance(opt_state, list) and jax.tree_util.all_leaves(opt_state):
-        saved = dict(zip((_name(path) for path, _ in wanted), opt_state, strict=False))  # the base's leaves are first
-    else:
-        saved = {_name(path): leaf for path, leaf in jax.tree.leaves_with_path(opt_state)}
-        saved |= {name[1:]: leaf for name, leaf in saved.items() if name[:1] == ("base_state",)}
-    for path, leaf in wanted:
-        if getattr(saved.get(_name(path)), "shape", None) != jnp.shape(leaf):
-            raise ValueError(f"opt_state is not this base's: it has no {jax.tree_util.keystr(path)} of {leaf.shape}.")
-    return fresh._replace(base_state=structure.unflatten([jnp.asarray(saved[_name(path)]) for path, _ in wanted]))
-
-
-def _name(path: jax.tree_util.KeyPath) -> tuple[str, ...]:
-    """Checkpoint libraries turn attributes and positions into keys, so a leaf is found by the bare names."""
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
-
-
 def _control(
-    step: PyTree, base_state: optax.OptState, point: Point, step_for: StepFor, last: StabilizeState
+    base: base_step.Base, updates: PyTree, point: Point, last: StabilizeState, settings: Settings
 ) -> tuple[PyTree, StabilizeState]:
-    """The update and the next state, given the base's `step` and its state after that."""
-    limiter, cut, sums = limit(last.limiter, point, step)
-    # If a window of gradients in a row are outliers, the loss has changed for good.
-    outlier = is_outlier(sums, last.limiter) & (last.report.unpacked.stuck_for < WINDOW)
-    skipped = outlier | ~jnp.isfinite(point.value + sums.size + sums.step + sums.path)
-    skipped = computed_once(skipped.astype(cut.dtype)) > 0
-    decision, search = _limited(step, cut, skipped, point, limiter.scalars, sums), last.search
-    if search is not None:
-        revise = functools.partial(search_if_due, decision, search, point, scaled(cut, step), step_for, last.limiter)
+    """The update and the next state."""
+    shortening, length = limiter.shorten_outlier(last.limiter, updates, settings)
+    updates = scaled(shortening, updates)
+    proposal = base_step.propose(base, last.base_state, updates, point.params)
+    step = proposal.step
+    started, sums = limiter.measure(last.limiter, point._replace(grad=scaled(shortening, point.grad)), step)
+    scalars = limiter.limit(started, sums, point.value, length, settings)
+    skipped = ~jnp.isfinite(point.value + sums.present_size + sums.step + sums.path)
+    skipped = computed_once(skipped.astype(length.dtype)) > 0
+    cut = computed_once(jnp.where(skipped | (sums.step_square == 0), 0, scalars.cut))
+    after = limiter.advance(started, scalars, sums, step, cut)
+    decision, search = _limited(step, cut, skipped, point, after.scalars, sums), last.search
+    if search is not None and point.value_fn is not None and base_step.is_like(updates, point.grad):
+        step_for = functools.partial(base.step, proposal.state)
+        revise = functools.partial(search_if_due, decision, search, point, cut, step, step_for, last.limiter)
         decision, search = revise() if is_traced(cut) else _compiled_once(revise)
-    report = record(last.report, decision, _reason(decision, cut, last.limiter))
-    # A skipped batch changes nothing. This selects, since on an accelerator a branch would wait for the host.
-    after = base_state, limiter._replace(start=None, packed=limiter.packed.at[0].set(decision.scale))
-    base_state, kept = optax.tree.where(skipped, (last.base_state, last.limiter._replace(start=None)), after)
-    return decision.step, StabilizeState(base_state, kept._replace(start=limiter.start), search, report)
+        after = limiter.overrule(after, decision.scale)
+    reason = _reason(decision, (shortening < 1) | ((cut > 0) & (cut < 1)), last.limiter.scalars.scale)
+    # A base that takes signs steps past an infinite entry, which must not stay in its momentum.
+    bounded = like(updates, jax.tree.map(lambda g: jnp.clip(g, -length, length), updates))
+    step, base_state = base_step.conclude(base, last.base_state, bounded, point.params, proposal, decision)
+    return step, StabilizeState(base_state, after, search, record(last.report, decision, reason))
 
 
 def _compiled_once(function: Callable[[], PyTree]) -> PyTree:
     """`function()`, compiled once for all equal traces. Outside `jit`, JAX would compile its loops at every step."""
-    return _evaluate(*trace(function))
+    traced, closure = trace(function)
+    return _evaluate(traced.bind(closure))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _evaluate(program: Traced, closure: list[jax.Array]) -> PyTree:
-    return program(closure)
+_evaluate = jax.jit(Traced.__call__)
 
 
-def _limited(step: PyTree, cut: jax.Array, skipped: jax.Array, point: Point, now: Scalars, sums: Sums) -> Decision:
+def _limited(
+    step: PyTree, cut: jax.Array, skipped: jax.Array, point: Point, now: limiter.Scalars, sums: limiter.Sums
+) -> Decision:
     """The limiter's decision."""
-    multiple = computed_once(jnp.where(skipped, 0, cut * now.scale))
+    multiple = computed_once(jnp.where(skipped, 0, jnp.where(cut > 0, cut, 1) * now.scale))
+    bend = now.first_loss - point.value - sums.pull
     return Decision(
-        scaled(multiple, step),
-        multiple,
-        now.scale,
-        skipped,
+        step=scaled(multiple, step),
+        multiple=multiple,
+        scale=now.scale,
+        skipped=skipped,
         overshot=False,
         effective_rate=multiple * sums.step_square / sums.step,
-        curvature=jnp.where(
-            skipped, jnp.nan, 2 * (now.first_loss - point.value - sums.gain) / sums.displacement_square
-        ),
+        curvature=jnp.where(skipped, jnp.nan, 2 * bend / sums.displacement_square),
         trials=jnp.int32(0),
     )
 
 
-def _reason(decision: Decision, cut: jax.Array, last: LimiterState) -> jax.Array:
+def _reason(decision: Decision, is_spike: jax.Array, last_scale: jax.Array) -> jax.Array:
     """The gravest cause of an intervention that arose at this step."""
     causes = {
         Reason.bad_batch: decision.skipped,
         Reason.overshoot: decision.overshot,
-        Reason.spike: cut < 1,
-        Reason.travel: (decision.scale < 1) & (last.scalars.scale == 1),
+        Reason.spike: is_spike,
+        Reason.travel: (decision.scale < 1) & (last_scale == 1),
     }
     reason = jnp.int32(Reason.none)
     for code, holds in reversed(causes.items()):  # `jnp.select` would cost a reduction

@@ -7,14 +7,16 @@ from typing import Any, NamedTuple
 import jax
 import optax
 from absl import app, flags
-from timing import first_and_warm, print_table, seconds, side_by_side
+from timing import first_and_warm, print_table, seconds, side_by_side, sized
 
 from cgd_jax import Trailing, add_control, cgd, problems, stabilize, stabilize_report, take_over
 
 BATCH = flags.DEFINE_integer("batch", 256, "Rows in a batch.", lower_bound=1)
 STEPS = flags.DEFINE_integer("steps", 20, "Steps in one timed run, from the start of training.", lower_bound=1)
 
-NETWORKS = {"6 arrays": [128, 256, 256, 10], "100 arrays": [128] * 50 + [10], "4e6 entries": [128, 2000, 2000, 10]}
+NETWORKS = sized(
+    {"1e5": [128, 256, 256, 10], "8e5": [128] * 50 + [10], "4e6": [128, 2000, 2000, 10]}, {"1e5": [128, 10]}
+)
 
 
 class Case(NamedTuple):
@@ -30,10 +32,10 @@ CASES = {
     "Adam": Case(optax.adam(1e-4), "Adam"),
     "`add_control`, Adam": Case(optax.chain(add_control(0.01, 0.01), optax.adam(1e-4)), "Adam"),
     "`mechanize`": Case(optax.contrib.mechanize(optax.adam(1.0)), "Adam"),
-    "`stabilize`": Case(stabilize(optax.adam(1000.0), memory=0), "Adam"),
-    "`memory=4`": Case(stabilize(optax.adam(1000.0), memory=4), "Adam"),
-    "`memory=4`, one batch": Case(stabilize(optax.adam(1000.0), memory=4), "Adam", batches=1),
+    "`stabilize`": Case(stabilize(optax.adam(1000.0), full_batch=False), "Adam"),
+    "`full_batch=True`": Case(stabilize(optax.adam(1000.0), full_batch=True), "Adam", batches=1),
 }
+CASES = sized(CASES, {name: CASES[name] for name in ("Adam", "`stabilize`")})
 
 
 def training(case: Case, params: Any, data: list[problems.Split], jit: bool) -> Callable[[int], Any]:
@@ -93,7 +95,7 @@ def main(_: list[str]) -> None:
     data = [problems.Split(x, x[:, :10].argmax(axis=1)) for x in inputs]
     networks = {name: problems.init_mlp(jax.random.key(0), widths) for name, widths in NETWORKS.items()}
     columns = {name: column(params, data, jit=True) | helpers(params) for name, params in networks.items()}
-    columns["6 arrays, no `jit`"] = column(networks["6 arrays"], data, jit=False)
+    columns["1e5, no `jit`"] = column(networks["1e5"], data, jit=False)
     names = next(iter(columns.values()))
     print_table([{"": name} | {title: cells.get(name, "–") for title, cells in columns.items()} for name in names])
 

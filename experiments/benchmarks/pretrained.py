@@ -1,4 +1,4 @@
-"""Two pretrained transformers in plain JAX, downloaded from Hugging Face, each with a task to fine-tune it on.
+"""Three pretrained transformers in plain JAX, downloaded from Hugging Face, each with a task to fine-tune it on.
 
 The text is the language reference that ships with Python, cut into rows of 32 tokens. Under --tiny nothing is
 downloaded: each model is then one narrow layer with random weights, and a token is a byte.
@@ -15,7 +15,7 @@ import optax
 from timing import TINY, sized
 
 LENGTH = 32
-LAYERS, HEADS = sized(6, 1), 12  # of both models
+LAYERS, HEADS = sized(6, 1), 12  # of every model
 _TINY_WIDTH, _BYTES = 24, 256
 TOPICS = ("specialnames", "types", "compound", "formatstrings", "string-methods", "debugger", "typesseq", "execmodel")
 
@@ -38,10 +38,14 @@ class Pretrained(NamedTuple):
         return Rows(*(column[index * size : (index + 1) * size] for column in self.data))
 
 
-def minilm() -> Pretrained:
-    """all-MiniLM-L6-v2, an encoder of 22.6 million parameters, with a new head that tells a row's topic."""
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    params = _tiny_encoder() if TINY else _weights(name, unused=("pooler", "position_ids"))
+def reranker() -> Pretrained:
+    """An encoder of MiniLM's shape that was trained to rank passages, with the same new head."""
+    return minilm("cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
+def minilm(name: str = "sentence-transformers/all-MiniLM-L6-v2") -> Pretrained:
+    """An encoder of 22.6 million parameters, with a new head that tells a row's topic."""
+    params = _tiny_encoder() if TINY else _weights(name, unused=("pooler", "position_ids", "classifier"))
     head = np.random.default_rng(0).normal(size=(len(TOPICS), sized(384, _TINY_WIDTH))).astype("f4") * 0.02
     params |= {"head.weight": jnp.asarray(head), "head.bias": jnp.zeros(len(TOPICS), jnp.float32)}
 
@@ -118,7 +122,8 @@ def _weights(model: str, unused: tuple[str, ...]) -> Params:
     from safetensors.numpy import load_file
 
     arrays = load_file(hf_hub_download(model, "model.safetensors"))
-    return {name: jnp.asarray(array) for name, array in arrays.items() if not any(part in name for part in unused)}
+    used = (name for name in arrays if not any(part in name for part in unused))
+    return {name.removeprefix("bert."): jnp.asarray(arrays[name]) for name in used}
 
 
 def _tiny_encoder() -> Params:

@@ -1,72 +1,102 @@
-"""Held-out loss of two pretrained transformers, fine-tuned with AdamW at multiples of its best rate.
+"""Held-out loss of three pretrained transformers, fine-tuned with AdamW at multiples of its best rate.
 
-About 20 minutes on one core. The models are downloaded.
+About 15 minutes on one core. The models are downloaded. Each loss is kept in --record, and a rerun adds the missing.
 """
 
 import functools
-import time
 from collections.abc import Callable
-from statistics import median
+from typing import NamedTuple
 
 import jax
+import numpy as np
 import optax
-from absl import app, flags, logging
-from pretrained import Params, Pretrained, Rows, distilgpt2, minilm
-from timing import print_table
-from training_tasks import adamw, cosine
+from absl import app, flags
+from pretrained import Params, Pretrained, Rows, distilgpt2, minilm, reranker
+from records import best_rate, recorded
+from timing import print_table, sized
+from training_tasks import adamw, descend
 
 from cgd_jax import stabilize
 
-MODELS = {"minilm": (minilm, 150), "distilgpt2": (distilgpt2, 60)}  # with their steps
-CHOSEN = flags.DEFINE_multi_enum("model", list(MODELS), list(MODELS), "The models.")
-BATCH, HELD_OUT_BATCHES = 8, 12
-FIRST_RATE = 2e-4
+
+class Study(NamedTuple):
+    load: Callable[[], Pretrained]
+    use: str
+    lengths: tuple[int, int]  # of the two runs
+    rows: int  # in a batch
 
 
-def fine_tuning(model: Pretrained, steps: int, wrap: Callable, times: list[float]) -> Callable[[float], float]:
-    """A function from the peak rate to the held-out loss. It adds each step's time to `times`."""
-    training_batches = len(model.data.tokens) // BATCH - HELD_OUT_BATCHES
+MODELS = {
+    "MiniLM": Study(minilm, "used for tuning", (100, 30), 8),
+    "reranker": Study(reranker, "unseen", (60, 20), 8),
+    "DistilGPT2": Study(distilgpt2, "unseen", (40, 15), 4),
+}
+MULTIPLES = (1, 3, 5, 10, 30, 100)
+HELD_OUT_ROWS, FIRST_RATE = sized(128, 8), 4e-4
 
-    def optimizer(rate: float) -> optax.GradientTransformation:
-        return wrap(adamw(cosine(rate, steps)))
-
-    @jax.jit(donate_argnums=(1, 2))
-    def step(rate: float, params: Params, opt_state: optax.OptState, rows: Rows) -> tuple[Params, optax.OptState]:
-        loss = functools.partial(model.loss, rows=rows)
-        value, grads = jax.value_and_grad(loss)(params)
-        updates, opt_state = optimizer(rate).update(grads, opt_state, params, value=value, value_fn=loss)
-        return optax.apply_updates(params, updates), opt_state
-
-    @functools.cache
-    def held_out_loss(rate: float) -> float:
-        carry = jax.tree.map(jax.numpy.copy, model.params), optimizer(rate).init(model.params)
-        for index in range(steps):
-            rows = model.batch(BATCH, HELD_OUT_BATCHES + index % training_batches)
-            began = time.perf_counter()
-            carry = jax.block_until_ready(step(rate, *carry, rows))
-            times.append(time.perf_counter() - began)
-        loss = float(jax.jit(model.loss)(carry[0], model.batch(BATCH * HELD_OUT_BATCHES)))
-        logging.info("At a rate of %g the loss is %.4f.", rate, loss)
-        return loss
-
-    return held_out_loss
+CHOSEN = flags.DEFINE_multi_enum("model", sized(list(MODELS), ["MiniLM"]), list(MODELS), "The models.")
+RECORD = flags.DEFINE_string("record", "results/stabilize_pretrained.jsonl", "The losses. Delete it to start again.")
 
 
-def measure(name: str) -> dict[str, str]:
-    load, steps = MODELS[name]
-    model, rate = load(), FIRST_RATE
-    base = fine_tuning(model, steps, lambda tx: tx, base_times := [])
-    stabilized = fine_tuning(model, steps, stabilize, stabilized_times := [])
-    while (better := min((rate, 2 * rate, rate / 2), key=base)) != rate:
-        rate = better
-    row = {"Model": name, "Tuned rate": f"{rate:g}", "Its loss": f"{base(rate):.3f}"}
-    row |= {f"× {multiple}": f"{stabilized(multiple * rate) / base(rate):.3f}" for multiple in (1, 10, 100)}
-    row["Base, × 10"] = f"{base(10 * rate) / base(rate):.2f}"
-    return row | {"A step, over the base's": f"{median(stabilized_times) / median(base_times):.1f}"}
+def without_unused_words(model: Pretrained) -> Pretrained:
+    """The model with only the tokens that the text holds, which halves the cost of a step."""
+    used, tokens = np.unique(model.data.tokens, return_inverse=True)
+    table = next(name for name in model.params if "word_embeddings" in name or ".wte" in name)
+    data = model.data._replace(tokens=tokens.reshape(model.data.tokens.shape))
+    return model._replace(params=model.params | {table: model.params[table][used]}, data=data)
+
+
+def cosine(peak: float, steps: int) -> optax.Schedule:
+    """A warm-up over a tenth of the run, and a cosine down to a tenth of the peak. `steps` may be traced."""
+
+    def schedule(step: jax.Array) -> jax.Array:
+        progress = 10 * step / steps
+        return peak * jax.numpy.where(progress < 1, progress, 0.55 + 0.45 * jax.numpy.cos(np.pi * (progress - 1) / 9))
+
+    return schedule
+
+
+def fine_tuning(name: str, model: Pretrained, method: str) -> Callable[[int, float], float]:
+    """A function from the steps and the peak rate to the held-out loss."""
+
+    def optimizer(steps: int, rate: float) -> optax.GradientTransformation:
+        base = adamw(cosine(rate, steps))
+        return stabilize(base) if method == "stabilize" else base
+
+    @jax.jit(donate_argnums=(2, 3))
+    def step(
+        steps: int, rate: float, params: Params, state: optax.OptState, rows: Rows
+    ) -> tuple[Params, optax.OptState]:
+        return descend(optimizer(steps, rate), functools.partial(model.loss, rows=rows), params, state)
+
+    def held_out_loss(steps: int, rate: float) -> float:
+        rng = np.random.default_rng(0)
+        params, state = jax.tree.map(jax.numpy.copy, model.params), optimizer(steps, rate).init(model.params)
+        for picked in rng.integers(HELD_OUT_ROWS, len(model.data.tokens), (sized(steps, 2), MODELS[name].rows)):
+            params, state = step(steps, rate, params, state, Rows(*(column[picked] for column in model.data)))
+        return float(jax.jit(model.loss)(params, model.batch(HELD_OUT_ROWS)))
+
+    def from_record(steps: int, rate: float) -> float:
+        job = {"model": name, "method": method, "steps": steps, "rate": f"{rate:.6g}"}
+        return recorded(RECORD.value, job, functools.partial(held_out_loss, steps, rate))
+
+    return from_record
+
+
+def measure(name: str) -> list[dict[str, str]]:
+    model, rows = without_unused_words(MODELS[name].load()), []
+    base, stabilized = (fine_tuning(name, model, method) for method in ("base", "stabilize"))
+    for steps in MODELS[name].lengths:
+        rate = best_rate(functools.partial(base, steps), FIRST_RATE)
+        tuned = base(steps, rate)
+        row = {"Model": name, "Use": MODELS[name].use, "Steps": steps, "Tuned rate": f"{rate:g}", "Its loss": tuned}
+        row |= {f"× {times}": f"{stabilized(steps, times * rate) / tuned:.3f}" for times in MULTIPLES}
+        rows.append(row | {"Base, × 10": f"{base(steps, 10 * rate) / tuned:.2f}"})
+    return rows
 
 
 def main(_: list[str]) -> None:
-    print_table([measure(name) for name in CHOSEN.value])
+    print_table([row for name in CHOSEN.value for row in measure(name)])
 
 
 if __name__ == "__main__":

@@ -1,146 +1,123 @@
-"""Held-out loss of `stabilize` and its peers on 27 training runs, over that of the base at its best rate.
+"""The final score of `stabilize` on 46 training runs, over that of its base. --peers does the same for two peers.
 
-About 40 minutes on one core. Each score is kept in --record, and a rerun adds only what is missing.
+About 15 minutes on one core. Each score is kept in --record, and a rerun adds only what is missing.
 """
 
 import functools
-import json
-import statistics
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any, NamedTuple
+from statistics import geometric_mean
+from typing import Any
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 import optax
 from absl import app, flags
-from timing import print_table
-from training_tasks import DEVELOPMENT, Setting, adamw, train
+from held_out_tasks import HELD_OUT
+from irregular_tasks import IRREGULAR, SHORT
+from records import best_rate, recorded
+from timing import print_table, sized
+from training_tasks import DEVELOPMENT, Setting, adamw
 from unseen_tasks import SECOND_ROUND, UNSEEN
 
-from cgd_jax import stabilize
+from cgd_jax import stabilize, stabilize_report
 
-SETTINGS = DEVELOPMENT | SECOND_ROUND | UNSEEN
-MULTIPLES = (1, 2, 4, 10, 100)
+SUPERVISED = DEVELOPMENT | SECOND_ROUND | UNSEEN
+GROUPS = {"Supervised": SUPERVISED, "Irregular": IRREGULAR, "Short": SHORT, "Other kinds": HELD_OUT}
+SETTINGS = SUPERVISED | IRREGULAR | SHORT | HELD_OUT
+MULTIPLES = {"× ⅓": 1 / 3, "× 1": 1, "× 10": 10, "× 100": 100}
+DIVERGED = 1e6  # the score of a run that is not finite
 
+# Cheap runs and those whose seeds scatter get more seeds.
+SEEDS = dict.fromkeys(SUPERVISED, 2) | dict.fromkeys(IRREGULAR | SHORT | HELD_OUT, 12)
+SEEDS |= {run: 1 for run in SUPERVISED if "GPT" in run or "n-gram" in run}
+SEEDS |= dict.fromkeys(["quantised teacher, Adam", "mixture density, AdaBelief", "mixer, dropout, LAMB"], 4)
 
-class Method(NamedTuple):
-    """An optimiser for a setting and a peak rate, and the parameters that it would have you use."""
-
-    optimizer: Callable[[Setting, Any], optax.GradientTransformation]
-    result: Callable[[Any, Any], Any] = lambda params, state: params
-
-
-def weight_decay(setting: Setting) -> float:
-    return 0.1 if setting.base is adamw else 0.0
-
-
-def prodigy(setting: Setting, rate: Any) -> optax.GradientTransformation:
-    schedule = setting.schedule(rate, setting.steps)
-    return optax.contrib.prodigy(schedule, weight_decay=weight_decay(setting), safeguard_warmup=True)
-
-
-def schedule_free(setting: Setting, rate: Any) -> optax.GradientTransformation:
-    """It replaces the schedule with a warm-up, so it is spared the spike."""
-
-    def warm_up(step: jax.Array) -> jax.Array:
-        return rate * jnp.minimum((step + 1) / (setting.steps // 10), 1)
-
-    base = optax.adamw(warm_up, b1=0.0, b2=0.99, weight_decay=weight_decay(setting))
-    return optax.contrib.schedule_free(base, warm_up)
-
-
-METHODS = {
-    "yardstick": Method(lambda setting, rate: setting.calm.optimizer(rate)),
-    "base": Method(Setting.optimizer),
-    "stabilize": Method(lambda setting, rate: stabilize(setting.optimizer(rate), memory=0)),
-    "mechanize": Method(lambda setting, rate: optax.contrib.mechanize(setting.optimizer(rate))),
-    "Prodigy": Method(prodigy),
-    "schedule-free": Method(
-        schedule_free, lambda params, state: optax.contrib.schedule_free_eval_params(state, params)
-    ),
-}
-COMPARED = list(METHODS)[1:]
-
-RUNS = flags.DEFINE_multi_enum("runs", list(SETTINGS), list(SETTINGS), "The training runs.")
-CHOSEN = flags.DEFINE_multi_enum("methods", COMPARED, COMPARED, "The methods.")
-SEEDS = flags.DEFINE_integer("seeds", 3, "Seeds, which draw the initial weights and the batches.", lower_bound=1)
+RUNS = flags.DEFINE_multi_enum(
+    "runs", sized(list(SETTINGS), ["regression from zero, SGD"]), list(SETTINGS), "The runs."
+)
+PEERS = flags.DEFINE_bool("peers", False, "Measure mechanize and Prodigy on the supervised runs, with three seeds.")
+TUNE = flags.DEFINE_bool("tune", False, "Only print each base's best rate over four seeds, as for a new run.")
 RECORD = flags.DEFINE_string("record", "results/stabilize_training.jsonl", "The scores. Delete it to start again.")
 
 
-@functools.cache
-def compiled(run: str, method: str) -> Callable[[float, int], jax.Array]:
-    setting, (optimizer, result) = SETTINGS[run], METHODS[method]
+def prodigy(setting: Setting, rate: Any) -> optax.GradientTransformation:
+    decay = 0.1 if setting.base is adamw else 0.0
+    return optax.contrib.prodigy(setting.schedule(rate, setting.steps), weight_decay=decay, safeguard_warmup=True)
+
+
+METHODS = {
+    "base": lambda setting, rate: setting.calm.optimizer(rate),
+    "stabilize": lambda setting, rate: stabilize(setting.optimizer(rate), full_batch=False),
+    "mechanize": lambda setting, rate: optax.contrib.mechanize(setting.optimizer(rate)),
+    "Prodigy": prodigy,
+}
+
+
+@functools.lru_cache(maxsize=2)
+def compiled(run: str, method: str) -> Callable[[float, int], tuple[jax.Array, Any]]:
+    setting = SETTINGS[run]
     task = setting.task
-
-    def held_out_loss(rate: float, seed: int) -> jax.Array:
-        params = result(*train(task, optimizer(setting, rate), setting.steps, seed))
-        return jnp.nan_to_num(task.loss(params, task.held_out), nan=jnp.inf, posinf=jnp.inf)
-
-    return jax.jit(held_out_loss)
+    return jax.jit(lambda rate, seed: task.score(METHODS[method](setting, rate), setting.steps, seed))
 
 
-def score(run: str, method: str, rate: float, seed: int) -> float:
-    """The held-out loss, from the record if it is there."""
-    if method == "yardstick" and SETTINGS[run].calm is SETTINGS[run]:
-        method = "base"
-    path, job = Path(RECORD.value), {"run": run, "method": method, "rate": float(f"{rate:.6g}"), "seed": seed}
-    for row in map(json.loads, path.read_text().splitlines()):
-        if job.items() <= row.items():
-            return row["loss"]
-    loss = float(compiled(run, method)(job["rate"], seed))
-    with path.open("a") as file:
-        print(json.dumps(job | {"loss": loss}), file=file)
-    return loss
+def outcome(run: str, method: str, rate: float, seed: int) -> dict[str, Any]:
+    """The score, and whether `stabilize` changed or skipped any step."""
+
+    def measure() -> dict[str, Any]:
+        score, state = compiled(run, method)(rate, seed)
+        states = state if type(state) is tuple else (state,)  # a GAN has two
+        acted = method == "stabilize" and any(stabilize_report(each).stepped_in_at >= 0 for each in states)
+        return {"score": float(np.fmin(score, DIVERGED)), "acted": bool(acted)}
+
+    return recorded(RECORD.value, {"run": run, "method": method, "rate": f"{rate:.6g}", "seed": seed}, measure)
 
 
-def tuned_rate(run: str, method: str, rate: float) -> float:
-    """Double or halve the rate while that lowers the held-out loss of seed 0."""
-    while (better := min((rate, 2 * rate, rate / 2), key=lambda rate: score(run, method, rate, 0))) != rate:
-        rate = better
-    return rate
+def mean_score(run: str, method: str, rate: float, seeds: int) -> float:
+    return geometric_mean(outcome(run, method, rate, seed)["score"] for seed in range(sized(seeds, 1)))
 
 
-def ratios(run: str, method: str) -> dict[int, float]:
-    """The mean held-out loss over the tuned base's, at each multiple of the tuned rate that is tried."""
-
-    def mean_loss(method: str, rate: float) -> float:
-        return statistics.mean(score(run, method, rate, seed) for seed in range(SEEDS.value))
-
-    rate = tuned_rate(run, "yardstick", SETTINGS[run].rate)
-    if method in ("mechanize", "Prodigy"):
-        rates = {1: 1.0}  # they find their own
-    elif method == "schedule-free":
-        own_rate = tuned_rate(run, method, 0.01)
-        rates = {multiple: multiple * own_rate for multiple in (1, 10)}
-    else:
-        rates = {multiple: multiple * rate for multiple in MULTIPLES}
-    return {multiple: mean_loss(method, peak) / mean_loss("yardstick", rate) for multiple, peak in rates.items()}
+def ratio(run: str, multiple: float, seed: int) -> float:
+    """The score over the base's: at the same rate up to the tuned one, and at the tuned rate above it."""
+    tuned = SETTINGS[run].rate
+    ours = outcome(run, "stabilize", multiple * tuned, seed)
+    if multiple <= 1 and not ours["acted"]:
+        return 1.0  # It took the base's own steps. Two compilations of one run would part through rounding alone.
+    return ours["score"] / outcome(run, "base", min(multiple, 1) * tuned, seed)["score"]
 
 
-def summary(table: dict[str, dict[int, float]]) -> dict[str, str]:
-    """The geometric mean and the worst over the runs, at each multiple."""
-    columns = {multiple: [row[multiple] for row in table.values()] for multiple in next(iter(table.values()))}
-    return {f"× {m}": f"{statistics.geometric_mean(column):.3f}, {max(column):.3f}" for m, column in columns.items()}
+def ratios(run: str) -> dict[str, float]:
+    seeds = range(sized(SEEDS[run], 1))
+    return {name: geometric_mean(ratio(run, times, seed) for seed in seeds) for name, times in MULTIPLES.items()}
+
+
+def summary(table: dict[str, dict[str, float]]) -> list[dict[str, str]]:
+    rows = []
+    for group, settings in GROUPS.items():
+        found = [row for run, row in table.items() if run in settings]
+        use = "unseen" if settings is HELD_OUT else "used for tuning"
+        for name, statistic in {"mean": geometric_mean, "worst": max}.items() if found else ():
+            cells = {column: f"{statistic(row[column] for row in found):.3f}" for column in MULTIPLES}
+            rows.append({"Runs": f"{group} ({len(found)})", "Use": use, "Over the runs": name} | cells)
+    return rows
+
+
+def peer_row(method: str) -> dict[str, str]:
+    runs = [run for run in RUNS.value if run in SUPERVISED]
+    found = [mean_score(run, method, 1.0, 3) / mean_score(run, "base", SETTINGS[run].rate, 3) for run in runs]
+    return {"Method": method, "Mean": f"{geometric_mean(found):.3f}", "Worst": f"{max(found):.2f}"}
 
 
 def main(_: list[str]) -> None:
-    Path(RECORD.value).parent.mkdir(parents=True, exist_ok=True)
-    Path(RECORD.value).touch()
-    tables = {method: {run: ratios(run, method) for run in RUNS.value} for method in CHOSEN.value}
-    for group in (SETTINGS, DEVELOPMENT, SECOND_ROUND, UNSEEN):
-        if runs := [run for run in RUNS.value if run in group]:
-            rows = {method: summary({run: table[run] for run in runs}) for method, table in tables.items()}
-            print_table([{f"{len(runs)} runs": method} | row for method, row in rows.items()])
-    by_run = {
-        run: {method: " ".join(f"{ratio:.3f}" for ratio in table[run].values()) for method, table in tables.items()}
-        for run in RUNS.value
-    }
-    print_table([{"run": run} | row for run, row in by_run.items()])
-    if {"base", "stabilize"} <= tables.keys():
-        harm = {(run, m): tables["stabilize"][run][m] / tables["base"][run][m] for run in RUNS.value for m in MULTIPLES}
-        worst = max(harm, key=harm.__getitem__)
-        print(f"\nAgainst its base at the same rate, stabilize is at worst {harm[worst]:.3f}: {worst}")
+    if TUNE.value:
+        for run in RUNS.value:
+            print(run, best_rate(functools.partial(mean_score, run, "base", seeds=4), SETTINGS[run].rate))
+    elif PEERS.value:
+        print_table([peer_row("mechanize"), peer_row("Prodigy")])
+    else:
+        table = {run: ratios(run) for run in RUNS.value}
+        print_table(summary(table))
+        heads = {run: {"Run": run, "Tuned rate": f"{SETTINGS[run].rate:g}", "Seeds": SEEDS[run]} for run in table}
+        print_table([heads[run] | {name: f"{cell:.3f}" for name, cell in row.items()} for run, row in table.items()])
 
 
 if __name__ == "__main__":

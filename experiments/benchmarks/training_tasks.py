@@ -1,7 +1,7 @@
 """Small training runs as people write them: minibatches, AdamW and its kin, warm-up and decay, thousands of steps.
 
-The constants of `stabilize` were chosen on `DEVELOPMENT`. The runs in unseen_tasks.py chose none. The data are the
-source and the help text of Python's standard library, scikit-learn's digits, and functions drawn at random.
+The data are the source and the help text of Python's standard library, scikit-learn's digits, and functions drawn at
+random.
 """
 
 import dataclasses
@@ -31,6 +31,17 @@ class Task(NamedTuple):
     loss: Callable[[Params, Any], jax.Array]
     batch: Callable[[jax.Array], Any]
     held_out: Any
+
+    def score(self, optimizer: optax.GradientTransformation, steps: int, seed: Any) -> tuple[jax.Array, Any]:
+        """The held-out loss after training, and the optimiser's state."""
+        params, state = train(self, optimizer, steps, seed)
+        return self.loss(params, self.held_out), state
+
+
+class Loop(NamedTuple):
+    """A run with a loop of its own. `score` is as for a `Task`: positive, and lower is better."""
+
+    score: Callable[[optax.GradientTransformation, int, Any], tuple[jax.Array, Any]]
 
 
 def held_out_key() -> jax.Array:
@@ -242,14 +253,14 @@ def spiked(peak: Any, steps: int) -> optax.ScalarOrSchedule:
 class Setting:
     """A task with its base optimiser and schedule. `rate` is the best peak on a grid of doublings, for seed 0."""
 
-    make_task: Callable[[], Task]
+    make_task: Callable[[], Task | Loop]
     base: Callable[[optax.ScalarOrSchedule], optax.GradientTransformation]
     schedule: Callable[[Any, int], optax.ScalarOrSchedule]
     steps: int
     rate: float
 
     @functools.cached_property
-    def task(self) -> Task:
+    def task(self) -> Task | Loop:
         with jax.ensure_compile_time_eval():
             return self.make_task()
 
@@ -263,24 +274,24 @@ class Setting:
 
     def run(self, optimizer: optax.GradientTransformation, seed: int = 0) -> Run:
         """For `trajectory` and `diagnose`. Its batches are drawn like those of `train`, from other keys."""
-        init, loss, batch, _ = self.task
-        key = jax.random.key(seed + 100)
-        return Run(loss, init(jax.random.key(seed)), optimizer, batch_fn=lambda key, _: batch(key), key=key)
+        task, key = self.task, jax.random.key(seed + 100)
+        params = task.init(jax.random.key(seed))
+        return Run(task.loss, params, optimizer, batch_fn=lambda key, _: task.batch(key), key=key)
+
+
+def descend(optimizer: optax.GradientTransformation, loss: Callable, params: Params, state: Any) -> tuple[Params, Any]:
+    """One step, as in a loop on minibatches: the optimiser is told the loss's value, and cannot call it."""
+    value, grads = jax.value_and_grad(loss)(params)
+    updates, state = optax.with_extra_args_support(optimizer).update(grads, state, params, value=value)
+    return optax.apply_updates(params, updates), state
 
 
 def train(task: Task, optimizer: optax.GradientTransformation, steps: int, seed: Any = 0) -> tuple[Params, Any]:
     """The final parameters and optimiser state. The seed draws the initial weights and the batches."""
-    optimizer = optax.with_extra_args_support(optimizer)
 
     def step(carry: tuple[Params, Any], key: jax.Array) -> tuple[tuple[Params, Any], None]:
-        (params, state), batch = carry, task.batch(key)
-
-        def value_fn(params: Params) -> jax.Array:
-            return task.loss(params, batch)
-
-        value, grads = jax.value_and_grad(value_fn)(params)
-        updates, state = optimizer.update(grads, state, params, value=value, value_fn=value_fn)
-        return (optax.apply_updates(params, updates), state), None
+        batch = task.batch(key)
+        return descend(optimizer, lambda params: task.loss(params, batch), *carry), None
 
     params = task.init(jax.random.key(seed))
     return jax.lax.scan(step, (params, optimizer.init(params)), jax.random.split(jax.random.key(seed + 100), steps))[0]

@@ -1,6 +1,6 @@
 """Nine more training runs, with other models, optimisers and schedules.
 
-The six in `UNSEEN` chose nothing in `stabilize`. The three in `SECOND_ROUND` broke a draft of it, and so did.
+All were used to tune `stabilize`. docs/benchmarks/ says which of them chose constants of `diagnose`.
 """
 
 from typing import Any

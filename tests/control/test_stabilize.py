@@ -1,17 +1,13 @@
 """What `stabilize` does to runs on one batch whose answers are known, and how it is called."""
 
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import serialization
 from stabilize_runs import BASES, LARGE_RATES, X, Y, distance, least_squares, train
 
-from cgd_jax import History, Run, stabilize, stabilize_report, sweep, take_over
-from cgd_jax.control import stabilizer
+from cgd_jax import History, Run, stabilize, stabilize_report, sweep
 from cgd_jax.control.report import Reason
 
 
@@ -169,19 +165,21 @@ def test_a_bad_batch_is_skipped_without_a_trace(memory):
 @pytest.mark.parametrize("base", [optax.lbfgs(), optax.noisy_sgd(0.1, key=0)], ids=["line search", "random key"])
 @pytest.mark.full
 def test_a_base_with_unusual_state_is_passed_through(base):
-    loss = lambda x: jnp.sum(jnp.array([1.0, 0.5]) * (x - 100) ** 2)
+    loss = lambda x: jnp.sum(jnp.array([1.0, 0.5]) * (x - 100) ** 2) - 1000
     final = lambda tx: train(lambda start: Run(loss, start, tx), [[103.0, 104.0]], 2)[0]
     np.testing.assert_allclose(final(stabilize(base, memory=0)), final(base), rtol=1e-5)
 
 
-def test_a_loop_without_jit_compiles_the_line_search_once():
-    tx, x, compiled = stabilize(optax.sgd(2.0)), jnp.array(5.0), stabilizer._evaluate._cache_size()
+def test_a_loop_without_jit_compiles_the_line_search_once(caplog):
+    tx, x = stabilize(optax.sgd(2.0)), jnp.array(5.0)
     opt_state = tx.init(x)
-    for target in jnp.array([3.0, 3.0, 3.5, 3.0]):
+    for place, target in enumerate(jnp.array([3.0, 3.0, 3.5, 3.0])):
         loss = lambda x, target=target: 2 * (x - target) ** 2
-        update, opt_state = tx.update(jax.grad(loss)(x), opt_state, x, value_fn=loss)
+        with jax.log_compiles(place > 1):
+            update, opt_state = tx.update(jax.grad(loss)(x), opt_state, x, value_fn=loss)
         x += update
-    assert 3 <= x < 3.5 and stabilizer._evaluate._cache_size() == compiled + 1
+    assert 3 <= x < 3.5
+    assert "Compiling" not in caplog.text
 
 
 def test_a_run_that_cannot_move_says_so():
@@ -201,41 +199,9 @@ def test_a_sweep_converges_at_every_rate():
     assert (result.repaired > 0).values.tolist() == [False, True, True]
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("form", ["tree", "dictionaries", "leaves", "wrapped"])
-def test_a_plain_optimisers_run_is_continued_from_its_restored_state(form):
-    base, x = optax.adamw(optax.linear_schedule(0.01, 0.0, 10)), {"w": jnp.array([1.0, 2.0])}
-    tx, grads = stabilize(base, memory=0), {"w": jnp.array([0.5, -3.0])}
-    _, state = base.update(x, base.init(x), x)
-    restored = {
-        "tree": state,
-        "dictionaries": serialization.msgpack_restore(serialization.to_bytes(state)),
-        "leaves": jax.tree.leaves(state),
-        "wrapped": tx.init(x)._replace(base_state=state),
-    }[form]
-    ours = tx.update(grads, take_over(tx, restored, x), x, value=1.0, value_fn=lambda x: 1.0)[0]
-    np.testing.assert_array_equal(ours["w"], base.update(grads, state, x)[0]["w"])
-
-
-@pytest.mark.full
-def test_a_state_saved_by_the_release_carries_over():
-    saved = serialization.msgpack_restore(
-        (Path(__file__).parents[1] / "data/stabilize_state_0.1.0.msgpack").read_bytes()
-    )
-    tx = stabilize(optax.chain(optax.clip_by_global_norm(10.0), optax.adam(100.0)))
-    loss = lambda p: jnp.sum(jnp.array([1.0, 10.0, 100.0]) * (p["w"] - 2) ** 4) + (p["b"] + 1) ** 2
-    state = take_over(tx, saved["opt_state"], saved["params"])
-    assert optax.tree.get(state, "count") == 5
-    np.testing.assert_array_equal(
-        optax.tree.get(state, "nu")["w"], saved["opt_state"]["base_state"]["1"]["0"]["nu"]["w"]
-    )
-    end, _ = train(lambda _: Run(loss, saved["params"], tx, opt_state=state), [0], 40)
-    assert loss(end) < 1e-3 < 0.05 < loss(saved["params"])
-
-
 def test_wrong_calls_name_their_cause():
     tx, x = stabilize(optax.sgd(1.0)), jnp.ones(2)
-    with pytest.raises(TypeError, match=r"tx.update\(grads, opt_state, params, value_fn=lambda params"):
+    with pytest.raises(TypeError, match=r"tx.update\(grads, opt_state, params, value=loss"):
         tx.update(x, tx.init(x), x)
     with pytest.raises(ValueError, match="needs the parameters"):
         tx.update(x, tx.init(x), value_fn=jnp.sum)
@@ -249,8 +215,9 @@ def test_wrong_calls_name_their_cause():
         stabilize(optax.adam(1.0), memory=-1)
     with pytest.raises(ValueError, match="found 0"):
         stabilize_report(optax.adam(1.0).init(x))
-    with pytest.raises(TypeError, match="wrapped optimiser"):
-        take_over(optax.adam(1.0), optax.adam(1.0).init(x), x)
-    for wrong in (optax.sgd(1.0, momentum=0.9).init(x), optax.adam(1.0).init(jnp.ones(3))):
-        with pytest.raises(ValueError, match="not this base's"):
-            take_over(stabilize(optax.adam(1.0)), wrong, x)
+    with pytest.raises(ValueError, match="slack must be above 0"):
+        stabilize(optax.adam(1.0), slack=np.nan)
+    with pytest.raises(TypeError, match="pass update value_fn"):
+        stabilize(optax.sgd(1.0), full_batch=True).update(x, tx.init(x), x, value=1.0)
+    with pytest.raises(TypeError, match="as grad="):
+        tx.update({"other": x}, tx.init(x), x, value=1.0)

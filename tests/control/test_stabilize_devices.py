@@ -37,15 +37,18 @@ for axis_type in (AxisType.Auto, AxisType.Explicit):
     large = [leaf for leaf in jax.tree.leaves(state) if leaf.ndim >= x.ndim]
     assert large and all(leaf.addressable_shards[0].data.size == leaf.size // 2 for leaf in large)
 
-    for spec in (PartitionSpec("rows"), PartitionSpec(None, "rows")):  # a large leaf is summed in another way
+    restored = jax.device_get(optax.adam(1000.0).init(x))
+    moved_in = cgd_jax.take_over(tx, restored, x)
+    assert moved_in.base_state[0].mu.sharding.is_equivalent_to(x.sharding, 2)
+    assert np.isfinite(jax.jit(step)(x, moved_in)[0]).all()
+
+    for spec in (PartitionSpec("rows"), PartitionSpec(None, "rows")):
         x = jax.device_put(jnp.full((400, 200), 2.0), NamedSharding(mesh, spec))
         compiled = jax.jit(step).lower(x, tx.init(x)).compile()
         assert "[400,200]" not in compiled.as_text()
         report = cgd_jax.stabilize_report(compiled(x, tx.init(x))[1])
         np.testing.assert_allclose(report.effective_rate, report.scale * 1000 / 6, rtol=1e-3)
 
-from cgd_jax.control import limiter
-limiter._STACKED_UP_TO = 1
 rng = np.random.default_rng(0)
 rows = rng.normal(size=(2, 16, 8)).astype("f4")
 targets = rows.sum(-1) + rng.normal(size=(2, 16)).astype("f4")
@@ -101,9 +104,17 @@ def test_shards_are_never_gathered_and_replicas_never_drift():
 
 
 @pytest.mark.parametrize(
-    ("size", "memory", "copies"), [(10_000, None, 10), (10_000, 0, 2), (50_000, None, 2), (50_000, 1, 4)]
+    ("size", "options", "copies"),
+    [
+        (10_000, {}, 10),
+        (10_000, {"full_batch": False}, 2),
+        (10_000, {"memory": 0}, 2),
+        (50_000, {}, 2),
+        (50_000, {"full_batch": True}, 10),
+        (50_000, {"memory": 1}, 4),
+    ],
 )
-def test_the_state_holds_the_stated_copies_of_the_parameters(size, memory, copies):
+def test_the_state_holds_the_stated_copies_of_the_parameters(size, options, copies):
     x = jnp.ones(size, jnp.bfloat16)
-    held = sum(leaf.nbytes for leaf in jax.tree.leaves(stabilize(optax.sgd(1.0), memory=memory).init(x)))
+    held = sum(leaf.nbytes for leaf in jax.tree.leaves(stabilize(optax.sgd(1.0), **options).init(x)))
     assert 0 < held - copies * x.nbytes < 256
