@@ -5,6 +5,7 @@ errors depends only on that variable's mean and variance. So p ± √(p(1 − p)
 rare huge kick becomes many small ones, which a few copies follow well.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -33,7 +34,7 @@ class RowSplit(NamedTuple):
 
 
 def split_rows(batch_loss: Traced, params: PyTree, data: PyTree, batch_size: int) -> RowSplit:
-    """The heavy rows are those whose batches' Hessians are furthest from the mean. A small data set has none."""
+    """The heavy rows are those whose batches are the most curved. A small data set has none."""
     rows = len(jax.tree.leaves(data)[0])
     count = int(_SHARE * rows / batch_size)
     if not count:
@@ -41,7 +42,7 @@ def split_rows(batch_loss: Traced, params: PyTree, data: PyTree, batch_size: int
     rng, squares = np.random.default_rng(0), np.full(rows, np.inf)
     for _ in range(_SHUFFLES):
         batches = np.resize(rng.permutation(rows), (-(-rows // batch_size), batch_size))
-        np.minimum.at(squares, batches, np.asarray(_distances(batch_loss, params, data, batches), float)[:, None] ** 2)
+        np.minimum.at(squares, batches, np.asarray(_curvatures(batch_loss, params, data, batches), float)[:, None] ** 2)
     light, heavy = np.split(np.argsort(squares), [rows - count])
     weights = squares[heavy] + squares[heavy].mean() + np.finfo(float).tiny
     return RowSplit(light, heavy, weights / weights.sum())
@@ -67,14 +68,19 @@ def batch_product(batch_loss: Traced, params: PyTree, data: PyTree, rows: jax.Ar
 
 @jax.jit
 @full_precision()
-def _distances(batch_loss: Traced, params: PyTree, data: PyTree, batches: jax.Array) -> jax.Array:
-    """How far each batch's product with one vector is from the mean product."""
+def _curvatures(batch_loss: Traced, params: PyTree, data: PyTree, batches: jax.Array) -> jax.Array:
+    """The curvature of each batch, in the direction in which its product with one vector differs from the mean one.
 
-    def product(rows: jax.Array) -> PyTree:
-        return batch_product(batch_loss, params, data, rows, random_like(params))
+    The length of that difference would depend on how the vector happens to lie.
+    """
+    product = functools.partial(batch_product, batch_loss, params, data)
 
     def add_share(mean: PyTree, rows: jax.Array) -> tuple[PyTree, None]:
-        return optax.tree.add_scale(mean, 1 / len(batches), product(rows)), None
+        return optax.tree.add_scale(mean, 1 / len(batches), product(rows, random_like(params))), None
+
+    def curvature(rows: jax.Array) -> jax.Array:
+        direction = optax.tree.sub(product(rows, random_like(params)), mean)
+        return jnp.where(norm(direction) == 0, 0, norm(product(rows, direction)) / norm(direction))
 
     mean, _ = jax.lax.scan(add_share, optax.tree.zeros_like(params), batches)
-    return jax.lax.map(lambda rows: norm(optax.tree.sub(product(rows), mean)), batches)
+    return jax.lax.map(curvature, batches)

@@ -45,6 +45,7 @@ PROBLEMS = {
     "20,000 rows, one 40 times as long": lambda: heavy_tailed(lambda _: np.r_[40, np.ones(ROWS - 1)]),
     "20,000 rows of log-normal lengths": lambda: heavy_tailed(lambda rng: rng.lognormal(size=ROWS)),
     "20,000 rows of Pareto lengths": lambda: heavy_tailed(lambda rng: rng.pareto(3, ROWS)),
+    "20,000 rows of Weibull lengths": lambda: heavy_tailed(lambda rng: rng.weibull(0.5, ROWS)),
     "A trained tanh network, 73 parameters": trained_network,
 }
 
