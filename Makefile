@@ -7,15 +7,16 @@ BIN := $(VENV)/bin
 # Several processes share one GPU, and by default the first would take most of its memory.
 export XLA_PYTHON_CLIENT_PREALLOCATE ?= false
 
-.PHONY: help reproduce benchmark test lint api
+.PHONY: help reproduce benchmark accelerator test lint api
 .PRECIOUS: $(VENV)/with-%
 
 help:
-	@echo "make reproduce  Run every experiment, and write figures and data to results/"
-	@echo "make benchmark  Run the benchmarks, or those named in ARGS, and write their tables to docs/benchmarks/"
-	@echo "make test       Run the tests and every example"
-	@echo "make lint       Check style, formatting and types"
-	@echo "make api        Rebuild docs/api.md from the docstrings"
+	@echo "make reproduce    Run every experiment, and write figures and data to results/"
+	@echo "make benchmark    Run the benchmarks, or those named in ARGS, and write their tables to docs/benchmarks/"
+	@echo "make accelerator  Check the sweeps on this machine's GPU or TPU, and time them"
+	@echo "make test         Run the tests and every example"
+	@echo "make lint         Check style, formatting and types"
+	@echo "make api          Rebuild docs/api.md from the docstrings"
 	@echo "ARGS goes to the program. ARGS=--full adds the long experiments, or the long tests and the notebooks."
 
 reproduce: $(VENV)/with-experiments
@@ -23,6 +24,9 @@ reproduce: $(VENV)/with-experiments
 
 benchmark: $(VENV)/with-benchmarks
 	set -f; $(BIN)/python experiments/benchmarks/run_benchmarks.py $(ARGS)
+
+accelerator: $(VENV)/with-test
+	$(BIN)/python experiments/benchmarks/accelerator.py --tests $(ARGS)
 
 test: $(VENV)/with-test
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 $(ARGS)

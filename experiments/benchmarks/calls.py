@@ -18,7 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from absl import app, flags
-from timing import first_and_warm, print_table, seconds
+from timing import TINY, first_and_warm, print_table, seconds, sized
 
 import cgd_jax
 
@@ -133,7 +133,7 @@ def save_and_load(cells: int, folder: Path) -> Pair:
 
 def count_labels(cells: int, folder: Path) -> Pair:
     outcome = cgd_jax.load_result(stored_map(cells, folder)).outcome
-    return lambda: cgd_jax.count_labels(outcome), lambda: np.bincount(outcome.values.ravel())
+    return lambda: cgd_jax.count_labels(outcome), lambda: np.bincount(np.ravel(outcome.values))
 
 
 def drawn(ours: Callable[[Any], Any], theirs: Callable[[Any], Any]) -> Callable[[int, Path], Pair]:
@@ -252,21 +252,23 @@ CASES: dict[str, tuple[Callable[[int, Path], Pair], tuple[int, int]]] = {
 
 def measure(name: str, size: int, version: int, folder: Path) -> tuple[float, float]:
     seconds(lambda: jax.jit(jnp.sin)(1.0))  # Start the compiler, so that neither pays for that.
-    return first_and_warm(CASES[name][0](size, folder)[version], repeats=1 if name.endswith("command") else 3)
+    return first_and_warm(CASES[name][0](size, folder)[version], repeats=1 if TINY or name.endswith("command") else 3)
+
+
+def row_for(name: str, size: int, run: Callable[..., tuple[float, float]], folder: Path) -> dict[str, Any]:
+    (first, warm), (first_by_hand, warm_by_hand) = (run(name, size, version, folder) for version in (0, 1))
+    times = {"First, s": first, "By hand, first": first_by_hand, "Warm, s": warm, "By hand, warm": warm_by_hand}
+    return {"Call": f"`{name}`", "Size": f"{size:,}", **times, "Speed-up": warm_by_hand / warm}
 
 
 def main(_: list[str]) -> None:
-    rows = []
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
-    ):
-        for name in ONLY.value or CASES:
-            for size in CASES[name][1]:
-                ours, theirs = (pool.apply(measure, (name, size, version, Path(folder))) for version in (0, 1))
-                times = {"first": ours[0], "by hand, first": theirs[0], "warm": ours[1], "by hand, warm": theirs[1]}
-                rows.append({"call": name, "size": f"{size:,}", **times, "speed-up": theirs[1] / ours[1]})
-    print_table(rows)
+    cases = [(name, size) for name in ONLY.value or CASES for size in CASES[name][1][: sized(2, 1)]]
+    with tempfile.TemporaryDirectory() as folder:
+        if TINY:
+            print_table([row_for(*case, measure, Path(folder)) for case in cases])
+            return
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            print_table([row_for(*case, lambda *args: pool.apply(measure, args), Path(folder)) for case in cases])
 
 
 if __name__ == "__main__":

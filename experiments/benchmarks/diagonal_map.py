@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
-from timing import print_table, seconds, side_by_side
+from timing import print_table, seconds, side_by_side, sized
 
 from cgd_jax import diagonal
 
-SIDE = flags.DEFINE_integer("side", 200, "The number of rates, and of initial scales.")
-STEPS = flags.DEFINE_integer("steps", 3000, "The most steps of a run.")
-SAMPLE = flags.DEFINE_integer("sample", 256, "The number of cells on which eigvalsh is timed.")
+SIDE = flags.DEFINE_integer("side", sized(200, 4), "The number of rates, and of initial scales.")
+STEPS = flags.DEFINE_integer("steps", sized(3000, 300), "The most steps of a run.")
+SAMPLE = flags.DEFINE_integer("sample", sized(256, 8), "The number of cells on which eigvalsh is timed.")
 X, MU = 0.5, 1.0
 
 
@@ -36,7 +36,7 @@ def main(_: list[str]) -> None:
     jax.config.update("jax_enable_x64", True)
     etas, alphas, steps = np.linspace(0.05, 2, SIDE.value), np.geomspace(1e-4, 0.5, SIDE.value), STEPS.value
     rows, columns = np.random.default_rng(0).integers(SIDE.value, size=(2, SAMPLE.value))
-    ours, numba, by_hand = "one_sample", "Numba, parallel", "vmap with eigvalsh(jax.hessian), from a sample"
+    ours, numba, by_hand = "`one_sample`", "Numba, parallel", "`vmap` with `eigvalsh(jax.hessian)`, from a sample"
     jobs = {
         ours: lambda: diagonal.one_sample(x=X, mu=MU, eta=etas, alpha=alphas, steps=steps, progress=False),
         numba: lambda: diagonal_numba.regime_map(X, MU, etas, alphas, steps),
@@ -47,7 +47,7 @@ def main(_: list[str]) -> None:
     warm[by_hand] *= SIDE.value**2 / SAMPLE.value
     print_table(
         [
-            {"version": name, "first call, s": first.get(name, "–"), "warm, s": time, "relative": time / warm[ours]}
+            {"Version": name, "First call, s": first.get(name, "–"), "Warm, s": time, "Relative": time / warm[ours]}
             for name, time in warm.items()
         ]
     )

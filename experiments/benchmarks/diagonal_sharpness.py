@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from absl import app, flags
-from timing import print_table, side_by_side
+from timing import print_table, side_by_side, sized
 
 from cgd_jax import diagonal, trajectory
 
-SAMPLES = flags.DEFINE_integer("samples", 50, "n.")
-FEATURES = flags.DEFINE_integer("features", 500, "d.")
-STEPS = flags.DEFINE_list("steps", ["300", "10000"], "The lengths of the runs.")
+SAMPLES = flags.DEFINE_integer("samples", sized(50, 3), "n.")
+FEATURES = flags.DEFINE_integer("features", sized(500, 6), "d.")
+STEPS = flags.DEFINE_list("steps", sized(["10000", "300"], ["5"]), "The lengths of the runs.")
 ALPHA = 0.01
 
 
@@ -34,16 +34,16 @@ def compare(X: np.ndarray, y: np.ndarray, share: float, steps: int) -> dict[str,
     times = side_by_side(
         {
             "by hand": lambda: plain_descent(X, y, eta, steps),
-            "trajectory": lambda: trajectory(run, steps, every=steps, progress=False)[0],
-            "analyze": lambda: diagonal.analyze(X, y, eta=eta, alpha=ALPHA, steps=steps, progress=False),
+            "in `trajectory`": lambda: trajectory(run, steps, every=steps, progress=False)[0],
+            "in `analyze`": lambda: diagonal.analyze(X, y, eta=eta, alpha=ALPHA, steps=steps, progress=False),
         }
     )
     return {
         "η / critical rate": share,
-        "steps": steps,
-        "peak ηS": float(result.peak_eta_sharpness),
-        **{f"{name}, µs": 1e6 * time / steps for name, time in times.items()},
-        **{f"analyze / {name}": times["analyze"] / times[name] for name in ("by hand", "trajectory")},
+        "Steps": f"{steps:,}",
+        "Peak ηS": float(result.peak_eta_sharpness),
+        **{f"Step {name}, µs": 1e6 * time / steps for name, time in times.items()},
+        "`analyze` over by hand": times["in `analyze`"] / times["by hand"],
     }
 
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import optax
 from absl import app
-from timing import print_table, seconds
+from timing import print_table, seconds, sized
 
 import cgd_jax
 
@@ -24,11 +24,11 @@ def measure(size: tuple[int, int]) -> dict[str, Any]:
     with jax.enable_x64(True):
         time = seconds(lambda: cgd_jax.sweep(make_run, grid, steps, stop_early=False, progress=False))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024  # Linux counts kibibytes
-    return {"cells": f"{cells:,}", "steps": f"{steps:,}", "first call (s)": time, "peak memory (GB)": peak / 1e9}
+    return {"Cells": f"{cells:,}", "Steps": f"{steps:,}", "First call, s": time, "Peak memory, GB": peak / 1e9}
 
 
 def main(_: list[str]) -> None:
-    sizes = [(10**4, 10**3), (10**4, 10**6), (10**6, 10**3), (10**7, 10**3)]
+    sizes = sized([(10**4, 10**3), (10**4, 10**6), (10**6, 10**3), (10**7, 10**3)], [(10**3, 2)])
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         print_table(pool.map(measure, sizes, chunksize=1))
 
