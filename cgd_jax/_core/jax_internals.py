@@ -697,6 +697,8 @@ def compile_with_hints(lowered: Any, platform: str, hints: Collection[str]) -> A
         "xla_backend_optimization_level": 1,  # LLVM's higher levels take up to half of the time, and gain nothing.
         "xla_cpu_prefer_vector_width": 512,
     }
+    if "quick" in hints:
+        options["xla_cpu_parallel_codegen_split_count"] = 1
     if "quick" in hints and jax.__version_info__[:2] == (0, 10):
         options["xla_cpu_use_fusion_emitters"] = False
     return lowered.compile(options)

@@ -199,7 +199,7 @@ def _departure(
     distance = largest_entry(move / around.unit)
     # An amplitude that decays by less than a unit in the last place each step stops decaying.
     sustained_by_rounding = jnp.minimum(epsilon * since, _LEAST_SURE_AMPLITUDE)
-    is_back = (distance <= tolerance) & around.is_small_for_each(move)
+    is_back = (distance <= tolerance) & jnp.all(around.is_small(move))
     return _Departure(distance > near, distance > sustained_by_rounding, is_back)
 
 
@@ -209,22 +209,20 @@ def _label_resting(cells: Cells, memory: Memory, around: Neighbourhood, ending: 
 
     is_full_batch, near = not cells.training.has_batches, nearness(cells.training.epsilon)
     found = find_zero(gradient, cells, around, rises=True)
-    will_move, is_on_plateau = cells.fetch(cells.each(_doubts, memory, found.significant, found.flat, near=near))
-    labels = {Outcome.converged: found.near & ~will_move}
-    # A gradient that has become exactly zero nearby may have underflowed. Then only a loss of zero shows a minimum.
-    if flat := cells.where(labels[Outcome.converged] & is_on_plateau & ~(ending.has_no_loss & is_full_batch)):
-        is_lost = cells.each(_was_lost, found.flat, gradient(flat.moved_to(around.start)))
-        labels[Outcome.converged] &= ~(flat.mask & cells.fetch(is_lost))
+    labels = {}
+    if near_zero := cells.where(found.near):
+        inputs = memory, found.significant, found.flat, gradient(near_zero.moved_to(around.start))
+        will_move, was_lost = cells.fetch(cells.each(_doubts, *inputs, near=near))
+        # A gradient that has become exactly zero nearby may have underflowed. Then only a loss of zero shows a minimum.
+        is_on_plateau = was_lost & ~(ending.has_no_loss & is_full_batch)
+        labels[Outcome.converged] = found.near & ~will_move & ~is_on_plateau
     if is_full_batch and (far := cells.where(found.far)):
         labels[Outcome.stalled] = find_zero(lambda runs: runs.measure().update, far, around, rises=False).near
     return labels
 
 
-def _doubts(memory: Memory, significant: jax.Array, flat: jax.Array, *, near: Any) -> tuple[jax.Array, jax.Array]:
-    """Whether a real gradient keeps some entry growing, however small it is, and whether some entry has none."""
+def _doubts(memory: Memory, significant: Any, flat: Any, first_gradient: Any, *, near: Any) -> tuple[Any, Any]:
+    """Whether a real gradient keeps some entry growing, however small it is, and whether the gradient has vanished."""
     limit = (1 + near) * jnp.abs(memory.before) + underflow_level(memory.position.dtype)
-    return jnp.any((jnp.abs(memory.position) > limit) & significant), jnp.any(flat)
-
-
-def _was_lost(flat: jax.Array, first_gradient: jax.Array) -> jax.Array:
-    return jnp.any(flat & (first_gradient != 0)) | jnp.all(first_gradient == 0)
+    had_none = largest_entry(first_gradient) == 0
+    return jnp.any((jnp.abs(memory.position) > limit) & significant), jnp.any(flat & ((first_gradient != 0) | had_none))

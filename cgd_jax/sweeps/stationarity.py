@@ -52,8 +52,9 @@ class Neighbourhood(NamedTuple):
     def radius(self, near: jax.Array) -> jax.Array:
         return jnp.minimum(near * self.unit, _SHARE_OF_TRAVEL * self.travel)
 
-    def is_small_for_each(self, move: jax.Array) -> jax.Array:
-        return jnp.all(jnp.abs(move) <= _SHARE_OF_REACH * self.reach + underflow_level(move.dtype))
+    def is_small(self, move: jax.Array) -> jax.Array:
+        """Which entries move little beside their own reach."""
+        return jnp.abs(move) <= _SHARE_OF_REACH * self.reach + underflow_level(move.dtype)
 
 
 class ZeroSearch(NamedTuple):
@@ -139,7 +140,7 @@ def _begin(
 def _next_trial(around: Neighbourhood, solver: _Solver, *, near: Any, is_over: Any) -> _Trial:
     ahead = solver.direction * (_DIFFERENCE_STEP * near / largest_entry(solver.direction))
     move, radius = solver.step * around.unit, around.radius(near)
-    is_near = jnp.all(jnp.abs(move) <= radius) & around.is_small_for_each(move)
+    is_near = jnp.all((jnp.abs(move) <= radius) & around.is_small(move))
     point = around.center + jnp.where(is_over, move, ahead * around.unit)
     return _Trial(point, is_near, jnp.any(jnp.abs(move) > _FAR * radius))
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import os
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -16,7 +17,7 @@ from cgd_jax._core.jax_internals import compile_with_hints
 from cgd_jax._core.precision import full_precision
 
 # XLA compiles without holding the interpreter, so one kernel compiles while the next is traced.
-_COMPILER = ThreadPoolExecutor(thread_name_prefix="cgd_jax_compiler")
+_COMPILER = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="cgd_jax_compiler")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
