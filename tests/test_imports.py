@@ -65,6 +65,11 @@ def test_imports_form_no_cycle_among_modules_or_among_subpackages():
         assert set(graphlib.TopologicalSorter(graph).static_order()) == graph.keys()  # A cycle raises.
 
 
+def test_nothing_outside_the_sweeps_looks_inside_their_engine():
+    outside = [module for module in MODULES if part_of(module) != "sweeps"]
+    assert [module for module in outside if any(".engine" in used for used in imports_of(module))] == []
+
+
 def test_every_public_name_loads_and_has_a_docstring():
     # A NamedTuple or a dataclass with no docstring is given its signature as one, which starts with its name.
     docs = {name: getattr(cgd_jax, name).__doc__ for name in cgd_jax.__all__}

@@ -30,9 +30,11 @@ DEVICE_TESTS = [
     "tests/diagonal/test_regimes.py",
 ]
 WORKLOADS = sized([*UNSEEN, "ellipse"], ["ellipse"])
-# Chaos magnifies rounding, so the losses are compared after few steps. At the highest rates even those are too many.
-EARLY_STEPS, TOLERANCE, LEAST_AGREEMENT = 24, 1e-3, 0.9
-LEAST_LABEL_AGREEMENT = 0.99
+EARLY_STEPS = 30  # one burst and a few single steps
+TOLERANCE = 1e-3
+# Chaos magnifies rounding. So a loss is compared only if this change to the first axis leaves it well within that.
+NUDGE = 1e-5
+LEAST_AGREEMENT = 0.99
 
 
 def passes_tests() -> bool:
@@ -41,18 +43,27 @@ def passes_tests() -> bool:
 
 
 def agreement_with_cpu(name: str) -> tuple[float, float]:
-    """The shares of the cells whose early losses agree, and whose outcomes do not contradict each other."""
-    workload = workload_named(name)
+    """The shares of the calm cells whose early losses agree, and of all cells whose outcomes do not contradict."""
+    make_run, grid, steps, x64 = workload_named(name)
 
-    def results(device: Any, sizes: Any) -> list[Any]:
-        with jax.enable_x64(workload.x64), jax.default_device(device), imposed_sizes(sizes):
-            return [sweep(*workload[:2], steps, progress=False) for steps in (EARLY_STEPS, workload.steps)]
+    def run(steps: int, on_cpu: bool, grid: dict[str, np.ndarray] = grid) -> Any:
+        device, sizes = (jax.devices("cpu")[0], CPU) if on_cpu else (jax.devices()[0], ACCELERATOR)
+        with jax.enable_x64(x64), jax.default_device(device), imposed_sizes(sizes):
+            return sweep(make_run, grid, steps, progress=False)
 
-    (early, late), (cpu_early, cpu_late) = results(jax.devices()[0], ACCELERATOR), results(jax.devices("cpu")[0], CPU)
-    is_close = np.abs(early.loss - cpu_early.loss) <= TOLERANCE * (abs(cpu_early.loss) + abs(cpu_early.start_loss))
-    both_diverged = (early.outcome == "diverged") & (cpu_early.outcome == "diverged")
-    is_undecided = (late.outcome == "undecided") | (cpu_late.outcome == "undecided")
-    return float((is_close | both_diverged).mean()), float(((late.outcome == cpu_late.outcome) | is_undecided).mean())
+    def error(result: Any) -> np.ndarray:
+        with np.errstate(invalid="ignore"):
+            return (
+                abs(result.loss.values - reference.loss.values)
+                / (abs(reference.loss) + abs(reference.start_loss)).values
+            )
+
+    axis, reference = next(iter(grid)), run(EARLY_STEPS, on_cpu=True)
+    is_calm = error(run(EARLY_STEPS, True, grid | {axis: grid[axis] * (1 + NUDGE)})) < TOLERANCE / 4
+    losses_agree = error(run(EARLY_STEPS, on_cpu=False)) < TOLERANCE
+    ours, cpus = (run(steps, on_cpu).outcome for on_cpu in (False, True))
+    outcomes_agree = (ours == cpus) | (ours == "undecided") | (cpus == "undecided")
+    return float(losses_agree[is_calm].mean()), float(outcomes_agree.mean())
 
 
 def main(_: list[str]) -> None:
@@ -68,7 +79,7 @@ def main(_: list[str]) -> None:
             row = measure(name, repeats=1)
         losses, labels = agreement_with_cpu(name)
         rows.append(row | {"Early losses as on the CPU": f"{losses:.1%}", "Outcomes as on the CPU": f"{labels:.1%}"})
-        if not (losses >= LEAST_AGREEMENT and labels >= LEAST_LABEL_AGREEMENT):
+        if not (losses >= LEAST_AGREEMENT and labels >= LEAST_AGREEMENT):
             failures.append(name)
         print(f"Checked {name}.", flush=True)
     print_table(with_mean(rows))

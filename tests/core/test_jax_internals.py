@@ -206,3 +206,76 @@ def test_the_last_factor_of_an_output_is_the_first_operand_of_a_product():
     scaled = jaxpr_of(lambda x: (-0.5 * jnp.sin(x), x.sum() * x))
     assert jax_internals.last_factors(scaled, [X]) == [-0.5, 3]
     assert jax_internals.last_factors(jaxpr_of(lambda x: (2 * x, 2 * x + 1)), [X]) == []
+
+
+def test_arguments_that_are_only_passed_on_are_found():
+    jaxpr = jaxpr_of(lambda x, y: (y, x + 1, 2.0), X, X)
+    assert jax_internals.forwarded_arguments(jaxpr) == [1, None, None]
+
+
+def test_the_bytes_inside_a_loop_are_counted():
+    def looping(x):
+        return jax.lax.scan(lambda x, _: (jnp.outer(x, jnp.ones(100)).sum(1), None), x, length=2)[0]
+
+    assert jax_internals.bytes_reached_from(jaxpr_of(looping), [True]) > 100 * X.nbytes
+    assert jax_internals.bytes_reached_from(jaxpr_of(looping), [False]) == 0
+
+
+def test_a_weak_number_is_followed_into_the_dtype_that_it_meets():
+    jaxpr = jaxpr_of(lambda rate: (jax.jit(jnp.multiply)(2 * rate, jnp.bfloat16(3)), 2 * rate), 1.0)
+    assert jax_internals.follow_weak_inputs(jaxpr, {0}) == ({np.dtype(jnp.bfloat16)}, {1})
+
+
+def test_a_debug_callback_can_be_silenced():
+    calls = []
+    jaxpr = jaxpr_of(lambda x: jax.debug.callback(calls.append, x) or (x + 1, x + 2))
+    (found,) = jax_internals.evaluate_alone(jax_internals.silently_computing(jaxpr, [False, True]), [X])
+    jax.effects_barrier()
+    assert (found.tolist(), calls) == ([3, 3, 3], [])
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (jax.lax.tanh, jax_internals.Elementwise),
+        (jnp.sum, jax_internals.Reduction),
+        (lambda x: x @ x, jax_internals.Product),
+        (lambda x: x[::-1], jax_internals.Rearrangement),
+        (lambda x: jax.lax.iota("f", 3), jax_internals.Indices),
+        (lambda x: jax.lax.dynamic_slice(x, [np.uint8(1)], [1]), jax_internals.Window),
+        (jax.lax.sort, type(None)),
+    ],
+)
+def test_operations_are_sorted_into_their_kinds(function, kind):
+    seen = []
+    note = lambda operation, args: seen.append(type(operation.kind)) or operation.apply(*args)
+    (found,) = jax_internals.interpret_operations(jaxpr_of(jax.jit(function)), [X], note)
+    assert seen[-1] is kind
+    np.testing.assert_array_equal(found, function(X))
+
+
+def compiled_for_a_cpu(function, *hints):
+    with jax.default_device(jax.devices("cpu")[0]):
+        return jax_internals.compile_with_hints(jax.jit(function).lower(np.int32(2), X), "cpu", hints)
+
+
+@pytest.mark.skipif(not jax_internals.can_steer_xla(), reason="XLA is not steered with this JAX")
+@pytest.mark.parametrize("hints", [(), ("quick",), ("as written",)])
+def test_xla_takes_the_hints_and_keeps_a_stored_value_only_as_written(hints):
+    compiled = compiled_for_a_cpu(lambda _, x: jax_internals.stored(x + 1), *hints)
+    assert compiled(np.int32(2), X).tolist() == [2, 2, 2]
+    assert ("divide(" in compiled.as_text()) == ("as written" in hints)
+
+
+@pytest.mark.skipif(not jax_internals.can_steer_xla(), reason="XLA is not steered with this JAX")
+def test_a_loop_can_be_compiled_as_one_kernel():
+    def doubled(count, x, unused):
+        return [jax.lax.fori_loop(0, count, lambda _, x: 2 * x, x)]
+
+    compiled = compiled_for_a_cpu(lambda count, x: jax_internals.as_one_kernel(doubled, "cpu")(count, x, x + 1))
+    assert compiled(np.int32(2), X)[0].tolist() == [4, 4, 4]
+    assert re.search(r'call\(.*xla_cpu_small_call="true"', compiled.as_text())
+
+
+def test_there_is_no_store_until_processes_are_joined():
+    assert jax_internals.distributed_store() is None

@@ -17,10 +17,9 @@ from cgd_jax.sweeps.engine.backends import choose_backend
 from cgd_jax.sweeps.engine.blocks import Rules, padded
 from cgd_jax.sweeps.engine.kernels import from_signature, signature
 from cgd_jax.sweeps.engine.layout import Layout, choose_layout
-from cgd_jax.sweeps.engine.plans import Plan, make_plan
 from cgd_jax.sweeps.engine.program import Program
 from cgd_jax.sweeps.engine.sizes import Sizes, current_sizes, workers
-from cgd_jax.sweeps.engine.tiles import Split, Tiles
+from cgd_jax.sweeps.engine.tiles import Split
 from cgd_jax.sweeps.resources import sweep_devices
 from cgd_jax.sweeps.training import Training
 
@@ -94,19 +93,12 @@ class Job:
         devices, hosts = sweep_devices(), jax.process_count()
         return choose_layout(
             self.grid,
-            lambda grouped: self.program.footprint(self._shared_values(grouped)),
+            lambda grouped: self.program.footprint(self.shared_values(grouped)),
             self.sizes,
             devices=len(devices) * hosts,
             threads=len(workers(devices)) * hosts,
             tile_size=None if self.tile_size is None else as_count("tile_size", self.tile_size),
         )
-
-    @without_mesh()
-    def plan(self, layout: Layout, device: Any) -> Plan:
-        shared = self._shared_values(layout.grouped)
-        tiles = _tiles(self.program, shared, layout.tile_size, self.backend_name, self.sizes, device.platform)
-        inputs = signature((self.inputs, self.block_values(layout, range(1))))
-        return make_plan(tiles, self.rules, inputs, layout.block_size, device)
 
     def order(self, layout: Layout) -> list[int]:
         """The dimensions of the grid, in the order in which the cells are numbered."""
@@ -114,7 +106,7 @@ class Job:
 
     def block_values(self, layout: Layout, cells: range) -> Split:
         """The values of these cells, with as many rows as a block has."""
-        order, shared = self.order(layout), self._shared_values(layout.grouped)
+        order, shared = self.order(layout), self.shared_values(layout.grouped)
         numbers = np.arange(cells.start, cells.stop, cells.step)
         places = np.unravel_index(numbers, [self.grid[dimension] for dimension in order]) if order else ()
         along = dict(zip(order, places, strict=True))
@@ -128,7 +120,9 @@ class Job:
                 values.own[name] = padded(rows, layout.block_size)
         return values
 
-    def _shared_values(self, grouped: Collection[int]) -> frozenset[str]:
+    def shared_values(self, grouped: Collection[int]) -> frozenset[str]:
+        """The names of the values that are the same throughout a block, if these dimensions are grouped."""
+
         def dimensions(array: np.ndarray) -> set[int]:
             return {dimension for dimension in range(len(self.grid)) if array.shape[dimension] > 1}
 
@@ -139,6 +133,3 @@ class Job:
 @functools.lru_cache(maxsize=64)
 def _program(training: Training, inputs: tuple[Any, ...]) -> Program:
     return Program(training, *from_signature(inputs))
-
-
-_tiles = functools.lru_cache(maxsize=64)(Tiles)  # Each keeps its back end.

@@ -81,7 +81,7 @@ class Kernels:
 def signature(tree: PyTree) -> tuple[Any, ...]:
     """The structure and the shapes of `tree`, and the precision that JAX is set to, as a key for a cache."""
     leaves, structure = jax.tree.flatten(tree)
-    types = [leaf if isinstance(leaf, _Placeholder) else jax.typeof(leaf) for leaf in leaves]
+    types = [leaf if isinstance(leaf, _Placeholder | jax.ShapeDtypeStruct) else jax.typeof(leaf) for leaf in leaves]
     shapes = [
         jax.ShapeDtypeStruct(each.shape, each.dtype, weak_type=getattr(each, "weak_type", False)) for each in types
     ]

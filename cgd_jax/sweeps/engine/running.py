@@ -19,7 +19,7 @@ from cgd_jax.sweeps.engine.blocks import Block
 from cgd_jax.sweeps.engine.checkpoint import BlockFile, Checkpoint, Snapshot
 from cgd_jax.sweeps.engine.job import Job, without_mesh
 from cgd_jax.sweeps.engine.layout import Layout
-from cgd_jax.sweeps.engine.plans import Fitted, fit
+from cgd_jax.sweeps.engine.plans import Fitted, fit_to_memory, plan_for
 from cgd_jax.sweeps.engine.sizes import workers
 from cgd_jax.sweeps.resources import sweep_devices
 
@@ -62,11 +62,13 @@ class Share:
         self.numbers = range(jax.process_index(), self.layout.blocks, jax.process_count())
         self.threads = Counter(workers(sweep_devices())[: max(1, len(self.numbers))])
         for device in self.threads:
-            job.plan(self.layout, device)
+            plan_for(job, self.layout, device)
 
     def fit(self) -> None:
         """Find the layout that each device has the memory for. This waits for the compiler."""
-        self.fitted = {device: _fit(self.job, self.layout, device, threads) for device, threads in self.threads.items()}
+        self.fitted = {
+            device: fit_to_memory(self.job, self.layout, device, threads) for device, threads in self.threads.items()
+        }
 
     def run(self, bar: tqdm) -> dict[str, np.ndarray]:
         """Each output for the cells of all hosts, with the grid's axes first."""
@@ -146,7 +148,7 @@ class _Worker:
         else:
             is_done, saved = self._try_block(cells, saved, outputs, file)
             if not is_done:
-                self.fitted = _fit(self.share.job, self.fitted.layout.halved(), self.device, threads=1)
+                self.fitted = fit_to_memory(self.share.job, self.fitted.layout.halved(), self.device, threads=1)
                 self._run(cells, saved)
 
     def _try_block(
@@ -165,7 +167,3 @@ class _Worker:
                 file.save(block.snapshot)
             return False, saved if block.state is None else block.snapshot()
         return True, None
-
-
-def _fit(job: Job, layout: Layout, device: Any, threads: int) -> Fitted:
-    return fit(layout, lambda smaller: job.plan(smaller, device), device, threads)

@@ -94,8 +94,20 @@ def parabola(eta, size=2):
 def test_a_run_that_cannot_fit_is_refused_before_any_other_trains(device_of, monkeypatch):
     device_of(10**6)
     monkeypatch.setattr(blocks.Block, "begin", None)
-    with pytest.raises(ValueError, match=r"One run needs .* GB free"):
+    with pytest.raises(ValueError, match=r"One run needs .* GB free beside"):
         sweep(parabola, {"eta": [0.1], "size": Static([2, 10**6])}, 10)
+
+
+def test_data_that_is_on_the_device_already_is_not_counted_again(device_of):
+    def loss_on(data):
+        return sweep(
+            lambda eta: Run(lambda x: (x - jnp.max(data)) ** 2, 0.0, optax.sgd(eta)), {"eta": [0.25]}, 1
+        ).loss.item()
+
+    device_of(10**6)
+    assert loss_on(jnp.ones(10**6)) == 0.25
+    with pytest.raises(ValueError, match="beside the data"):
+        loss_on(np.ones(10**6, "f4"))
 
 
 def out_of_memory(patch, name, at_call):

@@ -162,3 +162,12 @@ def test_every_kernel_lowers_for_accelerators(platform, tile, monkeypatch):
             sweep(job["make_run"], grid, 9, observe={"x": lambda run: run.step}, backend=backend, tile_size=tile)
     assert {"start", "advance", "measure", "observe", "_compare", "_iterate"} <= {each.__name__ for each in modules}
     assert not any("f64" in module for module in modules.values())
+
+
+@pytest.mark.full
+def test_the_check_of_an_accelerator_runs_without_one():
+    script = Path(__file__).parents[3] / "experiments" / "benchmarks" / "accelerator.py"
+    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "PYTHONUTF8": "1"}
+    done = subprocess.run([sys.executable, script, "--tiny"], env=environment, capture_output=True, encoding="utf-8")
+    assert done.returncode == 0, done.stderr
+    assert "no accelerator here" in done.stdout and "| 100.0% | 100.0% |" in done.stdout
