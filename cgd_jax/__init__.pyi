@@ -50,7 +50,6 @@ from .stability.verdicts import Verdict as Verdict
 from .stability.verdicts import step_stability as step_stability
 from .sweeps.boundary import find_boundary as find_boundary
 from .sweeps.grid import Static as Static
-from .sweeps.history import trajectory as trajectory
 from .sweeps.labels import count_labels as count_labels
 from .sweeps.lyapunov import Lyapunov as Lyapunov
 from .sweeps.observers import Final as Final
@@ -64,5 +63,6 @@ from .sweeps.period import Period as Period
 from .sweeps.storage import load_result as load_result
 from .sweeps.storage import save_result as save_result
 from .sweeps.sweeping import sweep as sweep
+from .sweeps.trajectories import trajectory as trajectory
 
 __version__: str

@@ -23,7 +23,7 @@ from cgd_jax.stability.critical_rate import critical_learning_rate
 from cgd_jax.stability.design import design_gains
 from cgd_jax.stability.fields import NotApplicableError
 from cgd_jax.stability.verdicts import step_stability
-from cgd_jax.sweeps.history import trajectory
+from cgd_jax.sweeps.trajectories import trajectory
 
 
 def execute(options: flags.FlagValues) -> None:

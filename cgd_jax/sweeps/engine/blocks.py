@@ -13,7 +13,7 @@ from cgd_jax.sweeps.engine.cells import Cells
 from cgd_jax.sweeps.engine.checkpoint import BlockFile, Snapshot
 from cgd_jax.sweeps.engine.kernels import Kernels
 from cgd_jax.sweeps.engine.sizes import ACCELERATOR
-from cgd_jax.sweeps.engine.tiles import Split, Tiles
+from cgd_jax.sweeps.engine.tiles import SharedAndOwn, Tiles
 
 _CHUNK_SECONDS = 0.5  # between chances to interrupt, to save, and to move the progress bar
 _CHUNK_UNIT = ACCELERATOR.burst  # A round is cut between bursts, so that where it is cut cannot change the rounding.
@@ -49,7 +49,9 @@ class _State(NamedTuple):
     memory: PyTree
 
 
-def rehearse(tiles: Tiles, kernels: Kernels, rules: Rules, data: PyTree, values: Split, size: int) -> dict[str, PyTree]:
+def rehearse(
+    tiles: Tiles, kernels: Kernels, rules: Rules, data: PyTree, values: SharedAndOwn, size: int
+) -> dict[str, PyTree]:
     """Call every kernel that a block can need, with as much held as a block can hold. Returns a void report."""
     everyone = Cells.start(tiles, kernels, data, values, np.ones(size, bool))
     state = _State(0, everyone, rules.remember(everyone))
@@ -72,7 +74,7 @@ class Block:
         # It changes only once the device has finished with the next one, so it outlasts a kernel that fails.
         self.state: _State | None = None
 
-    def begin(self, data: PyTree, values: Split, size: int, saved: Snapshot | None) -> None:
+    def begin(self, data: PyTree, values: SharedAndOwn, size: int, saved: Snapshot | None) -> None:
         """Start the cells, and bring them to where they were `saved`."""
         cells = Cells.start(self.tiles, self.kernels, data, values, np.arange(size) < self.count)
         self.everyone, state = cells, _State(0, cells, self.rules.remember(cells))

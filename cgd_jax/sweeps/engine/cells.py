@@ -15,7 +15,7 @@ from cgd_jax._core import PyTree
 from cgd_jax.sweeps.engine.kernels import Kernels
 from cgd_jax.sweeps.engine.program import Packed
 from cgd_jax.sweeps.engine.rows import Rows
-from cgd_jax.sweeps.engine.tiles import Measurement, Split, Tiles
+from cgd_jax.sweeps.engine.tiles import Measurement, SharedAndOwn, Tiles
 from cgd_jax.sweeps.training import Training
 
 
@@ -40,11 +40,11 @@ class Cells:
     """A block, of which some cells are chosen. Every array has a row for each cell of the block, chosen or not."""
 
     _choice: _Choice
-    _constants: Split
+    _constants: SharedAndOwn
     carry: Packed
 
     @classmethod
-    def start(cls, tiles: Tiles, kernels: Kernels, data: PyTree, values: Split, mask: np.ndarray) -> "Cells":
+    def start(cls, tiles: Tiles, kernels: Kernels, data: PyTree, values: SharedAndOwn, mask: np.ndarray) -> "Cells":
         """The cells at these `values` of the axes. `mask` is false for the rows that only fill up the block."""
         choice, values = _Choice(tiles, kernels, mask), kernels.put(values)
         constants, carry = choice.call(tiles.start, data, values, np.zeros(len(mask), np.int32), choice.rows)

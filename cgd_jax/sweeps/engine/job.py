@@ -19,7 +19,7 @@ from cgd_jax.sweeps.engine.kernels import from_signature, signature
 from cgd_jax.sweeps.engine.layout import Layout, choose_layout
 from cgd_jax.sweeps.engine.program import Program
 from cgd_jax.sweeps.engine.sizes import Sizes, current_sizes, workers
-from cgd_jax.sweeps.engine.tiles import Split
+from cgd_jax.sweeps.engine.tiles import SharedAndOwn
 from cgd_jax.sweeps.resources import sweep_devices
 from cgd_jax.sweeps.training import Training
 
@@ -104,13 +104,13 @@ class Job:
         """The dimensions of the grid, in the order in which the cells are numbered."""
         return sorted(range(len(self.grid)), key=lambda dimension: dimension in layout.grouped)
 
-    def block_values(self, layout: Layout, cells: range) -> Split:
+    def block_values(self, layout: Layout, cells: range) -> SharedAndOwn:
         """The values of these cells, with as many rows as a block has."""
         order, shared = self.order(layout), self.shared_values(layout.grouped)
         numbers = np.arange(cells.start, cells.stop, cells.step)
         places = np.unravel_index(numbers, [self.grid[dimension] for dimension in order]) if order else ()
         along = dict(zip(order, places, strict=True))
-        values = Split({}, {})
+        values = SharedAndOwn({}, {})
         for name, array in self.values.items():
             index = tuple(along[axis] if array.shape[axis] > 1 else 0 for axis in range(len(self.grid)))
             rows = np.broadcast_to(array[index], (len(cells), *array.shape[len(self.grid) :]))

@@ -15,7 +15,7 @@ from cgd_jax.sweeps.engine.rows import Rows, over_tiles
 from cgd_jax.sweeps.engine.sizes import Sizes
 
 
-class Split(NamedTuple):
+class SharedAndOwn(NamedTuple):
     """Arrays that all the cells of a block share, and arrays with a row for each."""
 
     shared: Any
@@ -53,13 +53,13 @@ class Tiles:
         kind = ScalarBackend if self.backend_name == "scalar" else VmapBackend
         return kind(self.program, self._varies, self.size, self.sizes, self.platform)
 
-    def start(self, data: PyTree, values: Split, taken: jax.Array, rows: Rows) -> tuple[Split, Packed]:
+    def start(self, data: PyTree, values: SharedAndOwn, taken: jax.Array, rows: Rows) -> tuple[SharedAndOwn, Packed]:
         """The constants and the first carry. A shared constant that is one of the inputs is left as None."""
         program, varies = self.program, self._varies.constants
 
-        def one(own_values: dict[str, jax.Array]) -> tuple[Split, list[jax.Array]]:
+        def one(own_values: dict[str, jax.Array]) -> tuple[SharedAndOwn, list[jax.Array]]:
             constants, carry = program.start(program.start_closure, data, values.shared | own_values)
-            return Split(*partition(varies, constants)), carry
+            return SharedAndOwn(*partition(varies, constants)), carry
 
         def tile(inputs: tuple[PyTree, jax.Array]) -> tuple[list[Any], Packed]:
             own_values, taken = inputs
@@ -69,16 +69,16 @@ class Tiles:
         own, carry = over_tiles(tile, (values.own, taken), rows, self.size, None)
         any_cell, _ = one(jax.tree.map(lambda column: column[0], values.own))
         _, computed = partition([source is None for source in program.sources], any_cell.shared)
-        return Split(computed, own), carry
+        return SharedAndOwn(computed, own), carry
 
-    def with_inputs(self, constants: Split, data: PyTree, values: Split) -> Split:
+    def with_inputs(self, constants: SharedAndOwn, data: PyTree, values: SharedAndOwn) -> SharedAndOwn:
         """The constants of `start`, with the inputs filled in."""
         inputs = jax.tree.leaves((data, values.shared | values.own))
         given = [None if source is None else inputs[source] for source in self.program.sources]
         shared, _ = partition(self._varies.constants, given)
         return constants._replace(shared=merge(constants.shared, shared))
 
-    def advance(self, constants: Split, carry: Packed, rows: Rows, first: jax.Array, last: jax.Array) -> Packed:
+    def advance(self, constants: SharedAndOwn, carry: Packed, rows: Rows, first: jax.Array, last: jax.Array) -> Packed:
         """The carry after the steps from `first` up to `last`."""
         program, varies = self.program, self._varies.carry
         counters, _ = partition(varies, carry.others)
@@ -94,7 +94,7 @@ class Tiles:
 
         return over_tiles(tile, (constants.own, carry), rows, self.size, carry)
 
-    def measure(self, constants: Split, carry: Packed, rows: Rows, batches: jax.Array) -> Measurement:
+    def measure(self, constants: SharedAndOwn, carry: Packed, rows: Rows, batches: jax.Array) -> Measurement:
         """The means over the next `batches` batches, if there are any."""
 
         def flattened(loss: jax.Array, gradient: PyTree, update: PyTree) -> Measurement:
@@ -107,7 +107,7 @@ class Tiles:
         measure = functools.partial(self.program.training.measure, batches=batches)
         return self._map(measure, constants, carry, rows, lambda results: flattened(*results))
 
-    def observe(self, constants: Split, carry: Packed, rows: Rows) -> dict[str, PyTree]:
+    def observe(self, constants: SharedAndOwn, carry: Packed, rows: Rows) -> dict[str, PyTree]:
         """What the observers would report if the runs stopped here."""
         return self._map(self.program.training.observed, constants, carry, rows, lambda results: results)
 
@@ -116,7 +116,12 @@ class Tiles:
         return self.program.varies(self.shared_values)
 
     def _map(
-        self, method: Callable[..., PyTree], constants: Split, carry: Packed, rows: Rows, finish: Callable[..., PyTree]
+        self,
+        method: Callable[..., PyTree],
+        constants: SharedAndOwn,
+        carry: Packed,
+        rows: Rows,
+        finish: Callable[..., PyTree],
     ) -> PyTree:
         def one(own: list[Any], leaves: list[jax.Array], taken: jax.Array) -> PyTree:
             return self.program.on_leaves(method)(merge(constants.shared, own), leaves, taken)
