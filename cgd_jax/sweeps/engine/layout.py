@@ -73,9 +73,11 @@ def _dimensions_to_group(grid: tuple[int, ...], footprint: Callable[[list[int]],
 
 
 def _lanes(in_group: int, fair_share: float, work: int, sizes: Sizes) -> int:
-    fitting = min(sizes.most_lanes, _floor_power_of_two(sizes.tile_bytes / work))
+    room = sizes.tile_bytes / work
+    # Past a full vector, a heavy step gains little from more lanes, and wastes them as its runs finish.
+    fitting = min(sizes.most_lanes, _floor_power_of_two(min(room, max(room / 2, _VECTOR_LANES))))
     # Spare lanes cost next to nothing in a small step, and let grids of many sizes share their compiled code.
-    free = min(_VECTOR_LANES, sizes.tile_bytes / work / _VECTOR_LANES)
+    free = min(_VECTOR_LANES, room / _VECTOR_LANES)
     wanted = min(in_group, max(fair_share, _VECTOR_LANES))
     return min(fitting, _ceil_power(2, max(wanted, free)))
 
