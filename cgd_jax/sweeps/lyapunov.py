@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from cgd_jax._core import trees
-from cgd_jax._core.linear_step import UpdatePoint, is_float, linearize_step, update_at
+from cgd_jax._core import linear_step, trees
+from cgd_jax._core.linear_step import UpdatePoint, linearize_step, update_at
 from cgd_jax.curvature.products import with_true_second_derivative
 from cgd_jax.run import PyTree, Run
 
@@ -113,4 +113,4 @@ def _rescaling(run: Run) -> float:
 
 def state_floats(run: Run) -> list[jax.Array]:
     """The floating-point arrays of the optimiser's state."""
-    return [jnp.asarray(leaf) for leaf in jax.tree.leaves(run.opt_state) if is_float(leaf)]
+    return list(map(jnp.asarray, linear_step.floats(jax.tree.leaves(run.opt_state))))

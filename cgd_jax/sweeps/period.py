@@ -88,7 +88,7 @@ class Period:
         )
 
     def update(self, state: _Recurrence, run: Run) -> _Recurrence:
-        return _watch(state, [run.params, *state_floats(run)], run.step, _tolerances(run).first_return)
+        return _take_in(state, [run.params, *state_floats(run)], run.step, _tolerances(run).first_return)
 
     def result(self, state: _Recurrence, run: Run) -> jax.Array:
         state, limits, size = self.update(state, run), _tolerances(run), trees.largest(run.params)
@@ -107,7 +107,7 @@ class Period:
 
 
 @functools.partial(jax.jit, static_argnums=3)  # so that it is traced once, and not at every sweep
-def _watch(state: _Recurrence, now: list[PyTree], step: jax.Array, near: float) -> _Recurrence:
+def _take_in(state: _Recurrence, now: list[PyTree], step: jax.Array, near: float) -> _Recurrence:
     """Take in the parameters and the arrays of the state, as they are `now`."""
     params, lag = now[0], step - state.first_step
     offsets = optax.tree.sub(now, state.reference)

@@ -35,6 +35,8 @@ def trace_step(run: Run) -> tuple[State, Traced, list[Any]]:
 
     def step(state: State, taken: jax.Array) -> Stepped:
         (after, loss, grad), updates = step_and_updates(_resume(run, state, taken), _cached_value_and_grad)
+        # `apply_updates` would broadcast an update, but a review compares the two entry by entry.
+        updates = jax.tree.map(lambda update, w: jnp.broadcast_to(update, w.shape), updates, state.params)
         return Stepped(State(after.params, after.opt_state), loss, grad, updates)
 
     return _trace_for_a_loop(step, State(run.params, run.opt_state), lambda stepped: stepped.state)

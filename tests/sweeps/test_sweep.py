@@ -126,6 +126,12 @@ def test_constant_state_may_be_plain_python():
     assert result.outcome.item() == Outcome.converged
 
 
+def test_an_update_may_be_one_number_for_a_whole_array():
+    mean_step = lambda eta: optax.stateless(lambda grad, _: jax.tree.map(lambda leaf: -eta * leaf.mean(), grad))
+    make_run = lambda eta: Run(lambda p: p[0] @ p[0] + p[1] @ p[1], (jnp.ones(3), jnp.ones(2)), mean_step(eta))
+    assert sweep(make_run, {"eta": [0.25]}, 100).outcome == "converged"
+
+
 def test_axes_do_not_widen_the_parameters(float64):
     make_run = lambda eta: Run(lambda x: (x @ x).astype(jnp.float32), eta * jnp.ones(2, jnp.bfloat16), optax.sgd(eta))
     observe = {"bytes": lambda run: run.params.dtype.itemsize, "x": lambda run: run.params}

@@ -54,8 +54,11 @@ class Fitted:
     side_by_side: int
 
 
-def fit_to_memory(job: Job, layout: Layout, device: Any, threads: int) -> Fitted:
-    """Halve the layout until a block for each thread fits. If not even single runs do, use fewer threads."""
+def fit_to_memory(job: Job, layout: Layout, device: Any, threads: int, plan: Plan | None = None) -> Fitted:
+    """Halve the layout until a block for each thread fits. If not even single runs do, use fewer threads.
+
+    `plan` is that of `layout`, if it has been begun.
+    """
     data = [
         leaf for leaf in jax.tree.leaves(job.data) if not (isinstance(leaf, jax.Array) and device in leaf.devices())
     ]
@@ -63,17 +66,18 @@ def fit_to_memory(job: Job, layout: Layout, device: Any, threads: int) -> Fitted
     room = _USABLE_SHARE * free
     while True:
         try:
-            plan = plan_for(job, layout, device)
+            plan = plan or plan_for(job, layout, device)
             excess = threads * plan.peak_bytes / room
         except Exception as error:  # A GPU's compiler tries kernels out, and can run out of memory itself.
             if layout.block_size == 1 or not jax_internals.is_out_of_memory(error):
                 raise
-            layout = layout.halved()
+            layout, plan = layout.halved(), None
             continue
         if excess <= 1 or layout.block_size == 1:
             break
         while excess > 1 and layout.block_size > 1:
             layout, excess = layout.halved(), excess / 2
+        plan = None
     if plan.peak_bytes > free:
         raise ValueError(
             f"One run needs {plan.peak_bytes / 1e9:,.2f} GB, with its observers and the tests of its outcome, and "

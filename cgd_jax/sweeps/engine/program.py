@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from cgd_jax._core import PyTree, jax_internals
 from cgd_jax._core.jax_internals import is_key
+from cgd_jax._core.linear_step import is_float
 from cgd_jax._core.precision import full_precision, working_dtype
 from cgd_jax._core.tracing import trace
 from cgd_jax.sweeps.engine.layout import Footprint
@@ -58,7 +59,8 @@ class Program:
         self.sources = jax_internals.forwarded_arguments(self.start.jaxpr)[: len(self.constants)]
         numbers = self.typed_carry(range(len(self.carry)))
         self._position = jax.tree.leaves(numbers.state.params)
-        self._moments = [number for number in jax.tree.leaves(numbers.state.opt_state) if _is_float(self.carry[number])]
+        state = jax.tree.leaves(numbers.state.opt_state)
+        self._moments = [number for number in state if self.carry[number].size and is_float(self.carry[number])]
         self.varies = functools.cache(self._find_varying)
         self.footprint = functools.cache(self._measure_footprint)
 
@@ -142,7 +144,3 @@ def merge(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
 
 def _raw(tree: PyTree) -> list[jax.Array]:
     return [jax.random.key_data(leaf) if is_key(leaf) else leaf for leaf in jax.tree.leaves(tree)]
-
-
-def _is_float(leaf: Any) -> bool:
-    return leaf.size > 0 and jnp.issubdtype(leaf.dtype, jnp.floating)

@@ -61,13 +61,13 @@ class Share:
         self.layout = Layout(*hosts.first_hosts(layout))
         self.numbers = range(jax.process_index(), self.layout.blocks, jax.process_count())
         self.threads = Counter(workers(sweep_devices())[: max(1, len(self.numbers))])
-        for device in self.threads:
-            plan_for(job, self.layout, device)
+        self._plans = {device: plan_for(job, self.layout, device) for device in self.threads}
 
     def fit(self) -> None:
         """Find the layout that each device has the memory for. This waits for the compiler."""
         self.fitted = {
-            device: fit_to_memory(self.job, self.layout, device, threads) for device, threads in self.threads.items()
+            device: fit_to_memory(self.job, self.layout, device, self.threads[device], plan)
+            for device, plan in self._plans.items()
         }
 
     def run(self, bar: tqdm) -> dict[str, np.ndarray]:

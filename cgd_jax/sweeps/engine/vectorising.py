@@ -100,7 +100,12 @@ def _apply(operation: Operation, args: list[Any], tile: Tile) -> list[Any]:
         return [_multiply(operation, args[0], args[1], tile)]
     if isinstance(kind, Window) and shapes[0] and all(axis is None for axis in axes[1 + kind.writes :]):
         return [_at_window(operation, args, tile)]
-    if isinstance(kind, Reduction) and tile.axis == LAST and _is_float(operation) and 0 < _terms(operation) <= _VECTOR:
+    if (
+        isinstance(kind, Reduction)
+        and tile.axis == LAST
+        and _is_full_precision(operation)
+        and 0 < _terms(operation) <= _VECTOR
+    ):
         return [stored(functools.reduce(kind.combine, _unstacked(args[0], kind.axes)))]
     return jax.vmap(operation.apply, axes, tile.axis)(*args)
 
@@ -122,7 +127,7 @@ def _multiply(operation: Operation, left: jax.Array, right: jax.Array, tile: Til
     left_varies, right_varies = left.ndim > left_like.ndim, right.ndim > right_like.ndim
     # A shared matrix times every cell's vector is one large product, which is faster than any sum written out.
     is_many_products = (left_varies and right_varies) or _is_of_two_matrices(operation)
-    if tile.axis == LAST and is_many_products and _is_small(operation) and _is_float(operation):
+    if tile.axis == LAST and is_many_products and _is_small(operation) and _is_full_precision(operation):
         # XLA would compute a factor again inside every term, and a sum wherever it is read.
         left = stored(tile.in_every_cell(left, left_like.shape).astype(product.dtype))
         right = stored(tile.in_every_cell(right, right_like.shape).astype(product.dtype))
@@ -188,6 +193,6 @@ def _is_small(product: Operation) -> bool:
     return 0 < _terms(product) <= _MOST_TERMS and _multiplications(product) <= _MOST_MULTIPLICATIONS
 
 
-def _is_float(operation: Operation) -> bool:
+def _is_full_precision(operation: Operation) -> bool:
     """In half precision, a sum that is written out would round after every term."""
     return operation.results[0].dtype in ("f4", "f8")
