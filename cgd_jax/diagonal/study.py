@@ -54,7 +54,8 @@ def study(
     """Every run's records and regime, one row for each cell, and the attributes that describe them."""
     steps, dtype = as_count("steps", steps, least=0), _precision(dtype)
     if dtype == np.float32:
-        problem = problem._replace(eta=np.reshape(FLOAT32_RATE_FACTORS, (-1,) + (1,) * len(problem.grid)) * problem.eta)
+        factors = np.reshape(FLOAT32_RATE_FACTORS, (-1,) + (1,) * len(problem.grid))
+        problem = problem._replace(eta=factors * problem.eta)
     # Diverged runs hold infinities, on which NumPy would remark.
     with jax.enable_x64(dtype == np.float64), np.errstate(over="ignore", invalid="ignore"):
         runs = run_passes(_settings(problem, dtype), steps, problem.is_coupled, checkpoint, progress)

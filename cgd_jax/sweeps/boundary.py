@@ -90,12 +90,15 @@ def find_boundary(
     run = functools.partial(Sweeper(make_run, steps, observe).run, progress=progress)
 
     scanned = axes | {axis: read_axis(axis, _scan_values(bounds, as_count("scan", scan, least=2)))}
-    values, result = traced_values(scanned[axis].labels), run(scanned, {})
+    values = traced_values(scanned[axis].labels)
+    result = run(scanned)
     test = criterion.test_for(result, axis)
-    passed, outcomes = _apply(test, result, list(scanned)), result["outcome"].values
+    passed = _apply(test, result, list(scanned))
+    outcomes = result["outcome"].values
     index, found, crossings = _first_crossing(passed, (outcomes == Outcome.undecided) & criterion.needs_time)
     passes_below = np.where(found, _at(passed, index), passed.any(-1))
-    runs, quickest = len(values), values[result["steps"].values.argmin(-1)]
+    quickest = values[result["steps"].values.argmin(-1)]
+    runs = len(values)
 
     def try_at(points: np.ndarray, is_wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Where no run is wanted, it repeats the one that ended first in the scan."""
@@ -104,13 +107,15 @@ def find_boundary(
         tried = run(axes, {axis: np.where(is_wanted, points, quickest).astype(values.dtype)})
         return _apply(test, tried, list(axes)), tried["outcome"].values
 
-    bracket = _Bracket(values[index], values[index + 1], passes_below, _at(outcomes, index + passes_below * found))
+    failing_end = index + (passes_below & found)
+    bracket = _Bracket(values[index], values[index + 1], passes_below, _at(outcomes, failing_end))
     while (wide := found & _is_wide(bracket, values, tol)).any():
         bracket = _halved(bracket, wide, try_at, criterion.doubts_undecided)
 
     _explain_gaps(axis, found, crossings, passes_below)
-    ends = (np.where(found, end, np.nan).astype(float) for end in (bracket.low, bracket.high))
-    columns = *ends, passes_below, crossings, np.where(found, bracket.failure, Outcome.undecided).astype(np.int8)
+    low, high = (np.where(found, end, np.nan).astype(float) for end in (bracket.low, bracket.high))
+    failure = np.where(found, bracket.failure, Outcome.undecided).astype(np.int8)
+    columns = low, high, passes_below, crossings, failure
     variables = {name: xr.Variable(list(axes), column) for name, column in zip(_RESULTS, columns, strict=True)}
     variables["failure"].attrs = Outcome.attributes()
     coords = {name: each.labels for name, each in axes.items()}
@@ -135,9 +140,11 @@ def _halved(bracket: _Bracket, wide: np.ndarray, try_at: Callable[..., Any], dou
         # Rounding leaves a few runs undecided among those that converge. One nearer the failing end tells them apart.
         nearby = middle + (np.where(passes_below, high, low) - middle) / 4
         overruled = doubtful & try_at(nearby, doubtful)[0]
-        middle, passed = np.where(overruled, nearby, middle), passed | overruled
+        middle = np.where(overruled, nearby, middle)
+        passed = passed | overruled
     like_low = passed == passes_below
-    low, high = np.where(wide & like_low, middle, low), np.where(wide & ~like_low, middle, high)
+    low = np.where(wide & like_low, middle, low)
+    high = np.where(wide & ~like_low, middle, high)
     return _Bracket(low, high, passes_below, np.where(wide & ~passed, outcome, failure))
 
 
@@ -172,7 +179,8 @@ def _apply(test: Test, result: "xr.Dataset", dims: list[str]) -> np.ndarray:
 
 def _first_crossing(passed: np.ndarray, slow: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The position in the scan of the step to bisect, whether there is one, and the number of crossings."""
-    fails, recovers = passed[..., :-1] & ~passed[..., 1:], ~passed[..., :-1] & passed[..., 1:]
+    fails = passed[..., :-1] & ~passed[..., 1:]
+    recovers = ~passed[..., :-1] & passed[..., 1:]
     # Small rates fail for want of steps. So does any start of the range that a pass and then a failure follow.
     first_pass = recovers & (np.cumsum(passed[..., :-1], -1) == 0)
     too_slow = first_pass & (fails.any(-1, keepdims=True) | (slow | passed).all(-1, keepdims=True))

@@ -46,8 +46,9 @@ def read_axes(grid: Mapping[str, Any]) -> dict[str, Axis]:
 
 def traced_values(labels: np.ndarray) -> np.ndarray:
     """A numeric axis in JAX's default float or integer type. Unsigned seeds stay unsigned."""
+    widest = {"f": float, "i": int, "u": np.uint64}[labels.dtype.kind]
     with np.errstate(over="ignore"):
-        return labels.astype(jax.dtypes.canonicalize_dtype({"f": float, "i": int, "u": np.uint64}[labels.dtype.kind]))
+        return labels.astype(jax.dtypes.canonicalize_dtype(widest))
 
 
 def check_distinct(name: str, values: np.ndarray, dtype: np.dtype, remedy: str) -> None:

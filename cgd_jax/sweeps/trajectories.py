@@ -93,10 +93,10 @@ class _Recorder:
 
     @property
     def row(self) -> dict[str, jax.ShapeDtypeStruct]:
-        _, loss, grad, _ = self.train.out_shapes
-        dtype = working_dtype(grad)
+        stepped = self.train.out_shapes
+        dtype = working_dtype(stepped.grad)
         shapes = {name: read.out_shapes for name, read in self.readings}
-        return {"loss": loss, "grad_norm": jax.ShapeDtypeStruct((), dtype), **shapes}
+        return {"loss": stepped.loss, "grad_norm": jax.ShapeDtypeStruct((), dtype), **shapes}
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -108,19 +108,20 @@ def _run_chunk(recorder: _Recorder, rows: int, thinned: bool, closures: PyTree, 
 
     def step(taken: jax.Array, carry: tuple[State, PyTree]) -> tuple[State, PyTree]:
         state, records = carry
-        after, loss, grad, _ = recorder.train(closure, state, taken)
+        stepped = recorder.train(closure, state, taken)
 
         def read() -> dict[str, jax.Array]:
             observed = {name: each(reading_closures[name], state, taken) for name, each in recorder.readings}
-            return {"loss": loss, "grad_norm": trees.norm(grad), **observed}
+            return {"loss": stepped.loss, "grad_norm": trees.norm(stepped.grad), **observed}
 
         if thinned:  # the spare last row takes the writes of the steps in between
             due = (taken - mark) % every == 0
-            index, values = jnp.where(due, (taken - mark) // every, rows), lax.cond(due, read, lambda: empty)
+            index = jnp.where(due, (taken - mark) // every, rows)
+            values = lax.cond(due, read, lambda: empty)
         else:
             index, values = taken - mark, read()
         write = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0, allow_negative_indices=False)
-        return after, jax.tree.map(write, records, values)
+        return stepped.state, jax.tree.map(write, records, values)
 
     records = jax.tree.map(lambda cell: jnp.broadcast_to(cell, (rows + 1, *cell.shape)), empty)
     return lax.fori_loop(first, last, step, (state, records))
@@ -136,11 +137,11 @@ def _record(
     with progress_bar(steps, "steps", progress) as bar:
         while first < steps:
             began = time.perf_counter()
-            last, mark = min(steps, first + min(length, rows * every)), first + -first % every
+            last = min(steps, first + length, first + rows * every)
+            mark = first + -first % every  # the next multiple
             state, records = chunk(state, np.array([first, last, min(mark, steps), every], np.int32))
-            parts.append(
-                {name: np.array(np.asarray(array)[: len(range(mark, last, every))]) for name, array in records.items()}
-            )
+            recorded = len(range(mark, last, every))
+            parts.append({name: np.asarray(array)[:recorded].copy() for name, array in records.items()})
             bar.update(last - first)
             length = max(16, int((last - first) * _CALL_SECONDS / (time.perf_counter() - began)))
             first = last
