@@ -69,25 +69,30 @@ def init_search(params: PyTree, memory: int) -> SearchState:
     )
 
 
+def has_changed(state: SearchState, loss: jax.Array) -> jax.Array:
+    """Did the last search expect another loss?"""
+    low, high = state.expected_loss
+    return (low <= high) & ((loss < low) | (high < loss))
+
+
 def search_if_due(
     limited: Decision,
     state: SearchState,
     point: Point,
-    cut: jax.Array,
     step: PyTree,
     step_for: StepFor,
     limiter: LimiterState,
+    retry: bool,
 ) -> tuple[Decision, SearchState]:
     """Revise the `limited` form of the base's `step` by a line search, if the batch repeats.
 
-    It does if the loss is the one that the last search found. Once it has changed, a step is tried now and then,
-    to find out whether it repeats again. `limiter` is the limiter's state before this step, and `cut` is its
-    factor for a spike, or 0 if no step is to be taken.
+    It does if the loss is the one that the last search found. Once it has changed, a step is tried now and then only
+    with `retry`: batches that lack a rare signal look alike, and L-BFGS would unlearn that signal on them.
+    `limiter` is the limiter's state before this step.
     """
-    step = scaled(cut, step)
     repeats = (state.expected_loss[0] <= point.value) & (point.value <= state.expected_loss[1])
     empty = jnp.array([1, 0], state.expected_loss.dtype)
-    state = state._replace(expected_loss=jnp.where(cut == 0, state.expected_loss, empty))
+    state = state._replace(expected_loss=jnp.where(limited.skipped, state.expected_loss, empty))
     limited = limited._replace(curvature=jnp.full_like(limited.curvature, jnp.nan))
 
     def search(carry: tuple[Decision, SearchState]) -> tuple[Decision, SearchState]:
@@ -100,7 +105,8 @@ def search_if_due(
         proposal = _propose(limited, state, repeats, point, step, step_for, limiter.scalars.scale)
         return _try(proposal, limited, state, repeats, point, step, limiter.scalars.scale)
 
-    return run_if((cut > 0) & (repeats | (limiter.steps % RETRY_EVERY == 0)), search, (limited, state))
+    is_due = repeats | (retry & (limiter.steps % RETRY_EVERY == 0))
+    return run_if(~limited.skipped & is_due, search, (limited, state))
 
 
 def _propose(

@@ -16,7 +16,7 @@ from cgd_jax._core.updating import call_update
 from cgd_jax.control import base_step, limiter
 from cgd_jax.control.batch import Point, like, read_point, scaled
 from cgd_jax.control.limits import Settings
-from cgd_jax.control.repeated_batch import SearchState, init_search, search_if_due
+from cgd_jax.control.repeated_batch import SearchState, has_changed, init_search, search_if_due
 from cgd_jax.control.report import Decision, PackedReport, Reason, StabilizeReport, init_report, record
 from cgd_jax.run import PyTree, real_params
 
@@ -58,7 +58,7 @@ def stabilize(
         optimizer: Any optax transformation that ends in a learning rate.
         full_batch: Whether to try each step while the batch repeats, and to take L-BFGS steps once the base has
             overshot. `update` then needs `value_fn=`, the loss as a function of the parameters. By default this is
-            done if `value_fn` is passed and the model has under 50,000 parameters.
+            done if `value_fn` is passed and the model has under 50,000 parameters, until the batch first changes.
         memory: The L-BFGS pairs to keep, 4 by default. Each is two copies of the parameters. Giving a number also
             turns the full-batch method on at any size, or with 0 off.
         target: The share of their size by which the weights of a limited run move in 20 steps, early in the run.
@@ -103,7 +103,8 @@ def stabilize(
         point = read_point(updates, params, extra, axis_name)
         extra |= {"value": point.value, "grad": point.grad}
         base = base_step.Base(optimizer.init, functools.partial(call_update, optimizer, **extra))
-        return _control(base, base_step.past_stale_nans(updates, point.grad), point, state, settings)
+        updates = base_step.past_stale_nans(updates, point.grad)
+        return _control(base, updates, point, state, settings, retry=bool(full_batch))
 
     return optax.GradientTransformationExtraArgs(init, update)  # pyrefly: ignore[bad-argument-type]
 
@@ -129,7 +130,7 @@ def stabilize_report(opt_state: optax.OptState) -> StabilizeReport:
 
 
 def _control(
-    base: base_step.Base, updates: PyTree, point: Point, last: StabilizeState, settings: Settings
+    base: base_step.Base, updates: PyTree, point: Point, last: StabilizeState, settings: Settings, retry: bool
 ) -> tuple[PyTree, StabilizeState]:
     """The update and the next state."""
     shortening, length = limiter.shorten_outlier(last.limiter, updates, settings)
@@ -137,7 +138,10 @@ def _control(
     proposal = base_step.propose(base, last.base_state, updates, point.params)
     step = proposal.step
     started, sums = limiter.measure(last.limiter, point._replace(grad=scaled(shortening, point.grad)), step)
-    scalars = limiter.limit(started, sums, point.value, length, settings)
+    # A scale that suited one batch says nothing of the minibatches that follow.
+    is_over = last.search is not None and not retry and has_changed(last.search, point.value)
+    released = limiter.overrule(started, jnp.where(is_over, 1, started.scalars.scale))
+    scalars = limiter.limit(released, sums, point.value, length, settings)
     skipped = ~jnp.isfinite(point.value + sums.present_size + sums.step + sums.path)
     skipped = computed_once(skipped.astype(length.dtype)) > 0
     cut = computed_once(jnp.where(skipped | (sums.step_square == 0), 0, scalars.cut))
@@ -145,7 +149,9 @@ def _control(
     decision, search = _limited(step, cut, skipped, point, after.scalars, sums), last.search
     if search is not None and point.value_fn is not None and base_step.is_like(updates, point.grad):
         step_for = functools.partial(base.step, proposal.state)
-        revise = functools.partial(search_if_due, decision, search, point, cut, step, step_for, last.limiter)
+        revise = functools.partial(
+            search_if_due, decision, search, point, scaled(cut, step), step_for, last.limiter, retry
+        )
         decision, search = revise() if is_traced(cut) else _compiled_once(revise)
         after = limiter.overrule(after, decision.scale)
     reason = _reason(decision, (shortening < 1) | ((cut > 0) & (cut < 1)), last.limiter.scalars.scale)

@@ -1,6 +1,6 @@
 """Held-out loss of three pretrained transformers, fine-tuned with AdamW at multiples of its best rate.
 
-About 15 minutes on one core. The models are downloaded. Each loss is kept in --record, and a rerun adds the missing.
+About 10 minutes on one core. The models are downloaded. Each loss is kept in --record, and a rerun adds the missing.
 """
 
 import functools
@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import optax
-from absl import app, flags
+from absl import app, flags, logging
 from pretrained import Params, Pretrained, Rows, distilgpt2, minilm, reranker
 from records import best_rate, recorded
 from timing import print_table, sized
@@ -28,8 +28,8 @@ class Study(NamedTuple):
 
 MODELS = {
     "MiniLM": Study(minilm, "used for tuning", (100, 30), 8),
-    "reranker": Study(reranker, "unseen", (60, 20), 8),
-    "DistilGPT2": Study(distilgpt2, "unseen", (40, 15), 4),
+    "reranker": Study(reranker, "unseen", (40, 15), 8),
+    "DistilGPT2": Study(distilgpt2, "unseen", (24, 10), 4),
 }
 MULTIPLES = (1, 3, 5, 10, 30, 100)
 HELD_OUT_ROWS, FIRST_RATE = sized(128, 8), 4e-4
@@ -91,7 +91,8 @@ def measure(name: str) -> list[dict[str, str]]:
         tuned = base(steps, rate)
         row = {"Model": name, "Use": MODELS[name].use, "Steps": steps, "Tuned rate": f"{rate:g}", "Its loss": tuned}
         row |= {f"× {times}": f"{stabilized(steps, times * rate) / tuned:.3f}" for times in MULTIPLES}
-        rows.append(row | {"Base, × 10": f"{base(steps, 10 * rate) / tuned:.2f}"})
+        rows.append(row)
+        logging.info("%s", row)
     return rows
 
 

@@ -140,16 +140,26 @@ def test_a_surrogate_loss_of_any_value_does_not_slow_a_healthy_run(value):
 
 
 @pytest.mark.full
-def test_a_small_model_is_tried_only_now_and_then_and_never_reset():
-    def make_run(memory):
+def test_with_full_batch_a_changing_batch_is_tried_only_now_and_then():
+    def make_run(full_batch):
         return lambda rate: Run(
-            least_squares, jnp.ones(12), stabilize(optax.sgd(rate), memory=memory), batch_fn=eight_rows
+            least_squares, jnp.ones(12), stabilize(optax.sgd(rate), full_batch=full_batch), batch_fn=eight_rows
         )
 
-    ends, state = train(make_run(2), [1000.0], 1000)
+    ends, state = train(make_run(True), [1000.0], 1000)
     assert distance(ends, SOLUTION) < 0.3
-    assert stabilize_report(state).trials < 60  # one step in twenty, and the first one's search
-    assert distance(train(make_run(2), [1000.0], 2)[0], 1) > 0.1
+    assert 50 <= stabilize_report(state).trials < 60  # one step in twenty, and the first one's search
+    assert distance(train(make_run(True), [1000.0], 2)[0], 1) > 0.1
+
+
+@pytest.mark.full
+def test_batches_without_a_rare_reward_are_not_taken_for_a_full_batch():
+    def make_run(wrap):
+        loss = lambda w, rewarded: 0.001 * jnp.sum(w**2) + rewarded * jnp.sum((w - 3) ** 2)
+        return lambda rate: Run(loss, jnp.ones(2), wrap(optax.adam(rate)), batch_fn=lambda key, step: step % 50 == 49)
+
+    plain, ours = (train(make_run(wrap), [0.02], 3000)[0] for wrap in (lambda tx: tx, stabilize))
+    assert distance(ours, 3) < distance(plain, 3) + 0.1 < 0.5
 
 
 @pytest.mark.full
