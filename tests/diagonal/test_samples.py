@@ -87,7 +87,8 @@ def test_many_samples_pass_through_every_converged_regime_at_the_stated_rate():
     etas = diagonal.critical_rate(X, y, alpha=0.05) * np.array([0.2, 0.3, 0.6, 0.7, 1.05, 1.1, 5, 9])
     result = diagonal.analyze(X, y, eta=etas, alpha=0.05, steps=20_000, beta_star=beta_star)
     assert result.regime.values.tolist() == np.repeat([0, 1, Regime.eos_sustained, Regime.diverged], 2).tolist()
-    np.testing.assert_allclose(result.error, np.linalg.norm(result.beta - beta_star, axis=-1))
+    np.testing.assert_allclose(result.error[:6], np.linalg.norm(result.beta[:6] - beta_star, axis=-1))
+    assert result.error[6:].isnull().all()
     for cell in (result.isel(eta=1), result.isel(eta=5)):
         r = by_hand(X, y, float(cell.eta), 0.05, int(cell.steps_to_tol))[0]
         size = np.linalg.norm(r, axis=1) / np.linalg.norm(y)
@@ -101,11 +102,12 @@ def test_repeating_a_sample_changes_nothing_and_contradicting_it_is_named():
     X, inputs = [[1.0, 0.5]] * 3, {"eta": [0.1, 0.95, 1.1, 2.6], "alpha": 0.01, "steps": 3000}
     once = diagonal.one_sample(x=0.5, mu=1.0, **inputs)
     thrice = diagonal.analyze(X, [1.0, 1.0, 1.0], beta_star=[1.0, 0.0], **inputs)
-    for name in once.data_vars:
-        np.testing.assert_allclose(thrice[name], once[name], atol=1e-8, err_msg=name)
+    assert once[["beta", "error", "peak_eta_sharpness", "steps_to_tol"]].isel(eta=slice(3)).notnull().to_array().all()
+    for name in once.data_vars:  # NaN marks what does not apply to a run, such as the limit of one that diverged.
+        np.testing.assert_allclose(thrice[name], once[name], atol=1e-8, err_msg=name, equal_nan=True)
     torn = diagonal.analyze(X, [0.0, 1.0, 2.0], **inputs)
     assert cgd_jax.count_labels(torn.regime) == {"least_squares": 3, "diverged": 1}
-    np.testing.assert_allclose(torn.beta, once.beta, atol=1e-8)
+    np.testing.assert_allclose(torn.beta[:3], once.beta[:3], atol=1e-8)
     assert torn.error.isnull().all() and torn.steps_to_tol.isnull().all()
 
 
