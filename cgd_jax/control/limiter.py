@@ -147,6 +147,12 @@ def overrule(state: LimiterState, scale: Scalar) -> LimiterState:
     return state._replace(packed=jnp.stack(now._replace(scale=scale, held=held)))
 
 
+def let_go(state: LimiterState, condition: jax.Array | bool) -> LimiterState:
+    """Stop holding the scale, if the condition holds. The scale itself stays, since the gain is read with it."""
+    now = state.scalars
+    return state._replace(packed=jnp.stack(now._replace(held=jnp.where(condition, 1, now.held))))
+
+
 def _count_progress(last: Scalars, sums: Sums, gradient: Scalar, t: Scalar, settings: Settings) -> Scalars:
     gained = last.scale * sums.credit / _steps_in_path(t)
     slope = last.slope + (gained - last.slope) / jnp.minimum(t + 1, SLOPE_STEPS)

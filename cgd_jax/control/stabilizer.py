@@ -140,7 +140,7 @@ def _control(
     started, sums = limiter.measure(last.limiter, point._replace(grad=scaled(shortening, point.grad)), step)
     # A scale that suited one batch says nothing of the minibatches that follow.
     is_over = last.search is not None and not retry and has_changed(last.search, point.value)
-    released = limiter.overrule(started, jnp.where(is_over, 1, started.scalars.scale))
+    released = limiter.let_go(started, is_over)
     scalars = limiter.limit(released, sums, point.value, length, settings)
     skipped = ~jnp.isfinite(point.value + sums.present_size + sums.step + sums.path)
     skipped = computed_once(skipped.astype(length.dtype)) > 0
