@@ -109,7 +109,7 @@ def used(monkeypatch):
 def ends_of(loss, start, backend):
     make_run = lambda eta: Run(loss, start, optax.sgd(eta, 0.5))
     observe = {"end": lambda run: jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves(run.params)])}
-    return sweep(make_run, {"eta": [0.01, 0.1]}, 10, observe=observe, backend=backend).end
+    return sweep(make_run, {"eta": [0.002, 0.01]}, 10, observe=observe, backend=backend).end
 
 
 @pytest.mark.full
@@ -177,7 +177,7 @@ def test_the_cells_come_last_only_for_small_matrices(shape, axis):
 )
 def test_what_the_scalar_back_end_cannot_express_falls_back_and_says_so(factor, used):
     loss, start = lambda x: jnp.sum(x**2) * factor(x), jnp.array([1.0, 0.3, 2.0])
-    _, final = trajectory(Run(loss, start, optax.sgd(0.1, 0.5)), 10)
+    _, final = trajectory(Run(loss, start, optax.sgd(0.01, 0.5)), 10)
     with pytest.warns(UserWarning, match='"scalar" cannot be had') as caught:
         np.testing.assert_allclose(ends_of(loss, start, "scalar")[1], final.params, rtol=1e-4)
     assert (used, caught[0].filename) == (["vmap"], __file__)
