@@ -37,6 +37,14 @@ def largest_entry(flat: jax.Array) -> jax.Array:
     return jnp.max(jnp.where(flat == flat, jnp.abs(flat), jnp.inf), initial=0)
 
 
+def _norms(rows: jax.Array, largest: jax.Array) -> jax.Array:
+    scale = jnp.where((largest > 0) & (largest < jnp.inf), largest, 1)  # so that no square underflows or overflows
+    squares = jnp.square(rows / scale[:, None])
+    # XLA orders a sum by the shape of the tile. A small run's result should be the same in a tile of any size.
+    total = functools.reduce(jnp.add, jnp.unstack(squares, axis=1)) if rows.shape[1] <= 16 else squares.sum(1)
+    return scale * jnp.sqrt(total)
+
+
 @dataclasses.dataclass(frozen=True)
 class Tiles:
     """A program, vectorised over `size` cells that have the same `shared_values`."""
@@ -100,9 +108,7 @@ class Tiles:
         def flattened(loss: jax.Array, gradient: PyTree, update: PyTree) -> Measurement:
             gradient, update = (flat_rows(tree).astype(carry.position.dtype) for tree in (gradient, update))
             slope = jax.vmap(largest_entry)(gradient)
-            scale = jnp.where((slope > 0) & (slope < jnp.inf), slope, 1)  # so that no square underflows or overflows
-            norm = scale * jnp.sqrt(jnp.square(gradient / scale[:, None]).sum(1))
-            return Measurement(loss, gradient, update, slope, norm)
+            return Measurement(loss, gradient, update, slope, _norms(gradient, slope))
 
         measure = functools.partial(self.program.training.measure, batches=batches)
         return self._map(measure, constants, carry, rows, lambda results: flattened(*results))
