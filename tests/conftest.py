@@ -1,8 +1,10 @@
 import contextlib
 import functools
+import gc
 
 import jax
 import numpy as np
+import psutil
 import pytest
 
 from cgd_jax.sweeps.engine.sizes import ACCELERATOR, CPU, imposed_sizes
@@ -18,6 +20,21 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("full") and not item.config.getoption("full"):
         pytest.skip("a long test: pass --full")
+
+
+@pytest.fixture(scope="session")
+def _memory_when_cleared():
+    return {"bytes": 0}
+
+
+@pytest.fixture(autouse=True)
+def _bounded_caches(_memory_when_cleared):
+    """JAX keeps all that it has compiled, which over the whole suite comes to many gigabytes in each worker."""
+    yield
+    if psutil.Process().memory_info().rss > _memory_when_cleared["bytes"] + 1.5e9:
+        jax.clear_caches()
+        gc.collect()
+        _memory_when_cleared["bytes"] = psutil.Process().memory_info().rss
 
 
 @pytest.fixture(autouse=True)
