@@ -151,6 +151,14 @@ class _Probe:
     def advance(self, copy: Cells, first: int, last: int) -> Cells:
         return copy.advance(self.steps + first, self.steps + last)
 
+    def follow(self, copy: Cells, original: Cells, checks: tuple[int, ...]) -> tuple[Cells, list[_Departure]]:
+        """The copy after the last of the `checks`, and its departure at each."""
+        seen = []
+        for first, last in itertools.pairwise((0, *checks)):
+            copy = self.advance(copy, first, last)
+            seen.append(self.departure(copy, original))
+        return copy, seen
+
     def departure(self, copy: Cells, original: Cells) -> _Departure:
         around, tolerance = self.around._replace(center=original.position), len(_CYCLE_STEPS) * self.perturbation
         numbers = {"near": nearness(self.epsilon), "epsilon": self.epsilon, "tolerance": tolerance}
@@ -164,17 +172,17 @@ def _label_settling(
     training = cells.training
     # A run that began on an unstable point or cycle is held there by exact arithmetic, not by luck.
     probe = _Probe(around, memory.past.repeating_since, ~ending.began_on_cycle, steps, training.epsilon)
-    copy, seen = probe.perturbed(cells, around.start), []
-    for first, last in itertools.pairwise((0, *(_UNEVEN_CHECK_STEPS if training.depends_on_time else _CHECK_STEPS))):
-        copy = probe.advance(copy, first, last)
-        seen.append(probe.departure(copy, cells))
+    checks = _UNEVEN_CHECK_STEPS if training.depends_on_time else _CHECK_STEPS
+    copy, seen = probe.follow(probe.perturbed(cells, around.start), cells, checks)
     rests = ~ending.one_moves & ~np.any([each.has_left for each in seen], 0)
-    # A cycle shows its amplitude at once. Movement that shows only later is the perturbation growing.
-    early = seen[:-1] if training.depends_on_time else seen[:1]
-    swings = ending.one_swings | np.any([each.has_left & each.is_beyond_rounding for each in early], 0)
     labels = {}
-    if not training.has_batches and (copy := copy.where(ending.repeats & swings)):
-        labels[Outcome.periodic] = _keeps_cycle(probe, copy, cells.where(copy.mask))
+    if not training.has_batches and (repeating := cells.where(ending.repeats & ~rests)):
+        # A cycle shows its amplitude at once, unless the run can pause. What shows only later may be the perturbation
+        # growing, so such a run is followed unperturbed.
+        early = probe.follow(repeating, cells, checks[:-1])[1] if training.depends_on_time else seen[:1]
+        swings = ending.one_swings | np.any([each.has_left & each.is_beyond_rounding for each in early], 0)
+        if cycling := repeating.where(swings):
+            labels[Outcome.periodic] = _keeps_cycle(probe, copy.where(cycling.mask), cycling)
     del copy
     if resting := cells.where(rests):
         labels |= _label_resting(resting, memory, around, ending)

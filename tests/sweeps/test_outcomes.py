@@ -160,6 +160,12 @@ def test_a_pause_between_moves_is_not_a_stall():
     assert names(sweep(make_run, {"eta": [0.0, 0.25, 1.0]}, 1001)) == ["stalled", "converged", "periodic"]
 
 
+def test_a_run_at_rest_is_not_periodic_because_a_perturbed_copy_swings_for_a_while(float64):
+    rate = lambda high: lambda count: jnp.where((count >= 1000) & (count < 1010), high, 0.25)
+    result = sweep(lambda high: Run(lambda x: (x - 1) ** 2, 0.0, optax.sgd(rate(high))), {"high": [3.0]}, 1000)
+    assert names(result) == ["undecided"]
+
+
 def test_a_warm_up_is_not_a_stall():
     schedule = lambda eta: lambda count: jnp.where(count < 1000, 0.0, eta)
     result = sweep(lambda eta: Run(lambda x: x**2, 1.0, optax.sgd(schedule(eta))), {"eta": [0.25, 1.0, 2.0]}, 2000)
