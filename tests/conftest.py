@@ -1,10 +1,10 @@
 import contextlib
 import functools
 import gc
+from pathlib import Path
 
 import jax
 import numpy as np
-import psutil
 import pytest
 
 from cgd_jax.sweeps.engine.sizes import ACCELERATOR, CPU, imposed_sizes
@@ -22,19 +22,24 @@ def pytest_runtest_setup(item):
         pytest.skip("a long test: pass --full")
 
 
+def count_mappings():
+    maps = Path("/proc/self/maps")
+    return maps.read_bytes().count(b"\n") if maps.exists() else 0
+
+
 @pytest.fixture(scope="session")
-def _memory_when_cleared():
-    return {"bytes": 0}
+def _mappings_when_cleared():
+    return {"count": 0}
 
 
 @pytest.fixture(autouse=True)
-def _bounded_caches(_memory_when_cleared):
-    """JAX keeps all that it has compiled, which over the whole suite comes to many gigabytes in each worker."""
+def _bounded_caches(_mappings_when_cleared):
+    """JAX keeps all the code that it has compiled. XLA crashes once that fills Linux's 65,530 memory mappings."""
     yield
-    if psutil.Process().memory_info().rss > _memory_when_cleared["bytes"] + 1.5e9:
+    if count_mappings() > _mappings_when_cleared["count"] + 15_000:
         jax.clear_caches()
         gc.collect()
-        _memory_when_cleared["bytes"] = psutil.Process().memory_info().rss
+        _mappings_when_cleared["count"] = count_mappings()
 
 
 @pytest.fixture(autouse=True)
