@@ -82,7 +82,7 @@ def input_variables(jaxpr: Any) -> list[Any]:
 
 def output_shapes(jaxpr: Any) -> list[jax.ShapeDtypeStruct]:
     """The shape and dtype of each output."""
-    return [jax.ShapeDtypeStruct(var.aval.shape, var.aval.dtype) for var in jaxpr.outvars]
+    return list(map(_shape_of, jaxpr.outvars))
 
 
 def equations(outer: Iterable[Any]) -> Iterator[Any]:
